@@ -33,8 +33,6 @@ if TYPE_CHECKING:
 
 
 _EVALUATION_OPTIONS = {"pad_multiple", "on_error", "max_skipped"}
-
-
 _WITHOUT_DEPTH_LOSS = ("DPT", "DepthAnything", "DepthPro", "ZoeDepth")
 
 
@@ -81,8 +79,10 @@ class _Scorer:
 
     def compute(self) -> dict[str, float]:
         """Compute the scores that are one number, since the Trainer logs nothing else."""
-        figures = (figure for metric in self._metrics.values() for figure in metric.compute().items())
-        return {name: value for name, value in figures if isinstance(value, float)}
+        scores: dict[str, float] = {}
+        for metric in self._metrics.values():
+            scores |= {name: value for name, value in metric.compute().items() if isinstance(value, float)}
+        return scores
 
 
 def _model_classes(model: Any, classes: tuple[str, ...]) -> tuple[str, ...]:
@@ -93,7 +93,10 @@ def _model_classes(model: Any, classes: tuple[str, ...]) -> tuple[str, ...]:
     if set(classes) <= set(names.values()):
         return tuple(names.get(label, "") for label in range(max(names) + 1))
     # A head may have further labels, such as one that some detectors never use.
-    return (*classes, *[""] * (max(len(names) - len(classes), 0) + ("RfDetr" in type(model).__name__)))
+    further = max(len(names) - len(classes), 0)
+    if "RfDetr" in type(model).__name__:
+        further += 1
+    return classes + ("",) * further
 
 
 def _with_model_labels(inputs: dict[str, Any], labels_of: Sequence[int], ignored: int) -> dict[str, Any]:
@@ -174,11 +177,7 @@ class TrainerMixin:
 
     def _save(self: Any, *args: Any, **kwargs: Any) -> None:
         given = self.processing_class
-        streams = [
-            dataset
-            for dataset in (self.eval_dataset, self.train_dataset)
-            if isinstance(dataset, Stream) and len(dataset)
-        ]
+        streams = [data for data in (self.eval_dataset, self.train_dataset) if isinstance(data, Stream) and len(data)]
         if streams and self.data_collator is self._default_collator:
             self.processing_class = resizing_as(given, streams[0])
         try:
@@ -202,9 +201,8 @@ class TrainerMixin:
         collator = None if self.data_collator is self._default_collator else self.data_collator
         if collator and (unused := self._loader_options.keys() - {"group_by", "drop_last"}):
             raise ValueError(f"A data_collator makes the batches, so loader_options cannot have {min(unused)}.")
-        return _Inputs(
-            loader, self.processing_class, _model_classes(self.model, loader.stream.metainfo.classes), collator
-        )
+        classes = _model_classes(self.model, loader.stream.metainfo.classes)
+        return _Inputs(loader, self.processing_class, classes, collator)
 
     def evaluation_loop(self: Any, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
         evaluate = super().evaluation_loop  # type: ignore[misc]
@@ -212,12 +210,13 @@ class TrainerMixin:
         if not isinstance(stream, Stream) or self.data_collator is not self._default_collator:
             return evaluate(dataloader, description, *args, **kwargs)
         metainfo = stream.metainfo
-        classes = _model_classes(self.model, metainfo.classes)
-        is_scored = metainfo.task in ("detection", "segmentation") and metainfo.classes and not self.compute_metrics
-        if is_scored and description == "Evaluation" and self.args.n_gpu > 1:
-            warn("With several GPUs in one process, evaluation reports only the loss. Start it with torchrun.")
-        if not is_scored or description != "Evaluation" or self.args.n_gpu > 1:
+        has_scores = metainfo.task in ("detection", "segmentation") and metainfo.classes
+        if not has_scores or self.compute_metrics or description != "Evaluation":
             return evaluate(dataloader, description, *args, **kwargs)
+        if self.args.n_gpu > 1:
+            warn("With several GPUs in one process, evaluation reports only the loss. Start it with torchrun.")
+            return evaluate(dataloader, description, *args, **kwargs)
+        classes = _model_classes(self.model, metainfo.classes)
         options = {name: self._loader_options[name] for name in self._loader_options.keys() & _EVALUATION_OPTIONS}
         inputs = _Inputs(self._loader(stream, self.args.eval_batch_size, options), self.processing_class, classes, None)
         scorer = _Scorer(stream, self.processing_class, classes)
@@ -293,8 +292,9 @@ class _Collator:
 
 
 def _model_inputs(batch: Any, processor: Any, model_classes: tuple[str, ...]) -> dict[str, Any]:
+    """Convert a batch for the model, with the model's labels for the batch's classes."""
     inputs = batch.to_transformers(processor)
-    metainfo = batch._unpickled()[0] if model_classes else None
+    metainfo = batch._unpickled().metainfo if model_classes else None
     classes = metainfo.classes if metainfo else ()
     if classes == model_classes[: len(classes)] or "input_ids" in inputs or not set(classes) <= set(model_classes):
         return inputs

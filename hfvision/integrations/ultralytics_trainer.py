@@ -244,7 +244,7 @@ class _ValidationBatches(_Batches):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._loader.set_epoch(0)
         for batch in self._loader:
-            histories = batch._unpickled()[1]
+            histories = batch._unpickled().histories
             shapes = [
                 window.size if window else history.original_size
                 for window, history in zip(batch.windows, histories, strict=True)

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from hfvision.data.metainfo import Metainfo, Provenance
 from hfvision.loader.device import NoData, Normalizer, beside, host_values, moved, single_objects
-from hfvision.loader.model_inputs import transformers_inputs, ultralytics_inputs
+from hfvision.loader.model_inputs import Origins, transformers_inputs, ultralytics_inputs
 from hfvision.transforms.history import History
 from hfvision.window import Window
 
@@ -82,7 +81,7 @@ class Batch:
     @property
     def sources(self) -> torch.Tensor:
         """(B,) int64: the number of each sample's stream in the last `concat` or `mix`, or 0 without one."""
-        return beside(self.sizes, [provenance.source for provenance in self._unpickled()[2]])
+        return beside(self.sizes, [provenance.source for provenance in self._unpickled().provenances])
 
     @property
     def known_classes(self) -> torch.Tensor:
@@ -143,9 +142,8 @@ class Batch:
             )
         images = []
         targets = []
-        for image, target, (height, width) in zip(
-            self.images, self.targets, host_values(self.sizes).tolist(), strict=True
-        ):
+        sizes = host_values(self.sizes).tolist()
+        for image, target, (height, width) in zip(self.images, self.targets, sizes, strict=True):
             images.append(image[:, :height, :width] / 255)
             if not crowds:
                 single = single_objects(target)
@@ -224,12 +222,11 @@ class Batch:
     def _with_histories(self, predictions: Sequence[Any], method: str) -> Iterator[tuple[History, Any]]:
         if len(predictions) != len(self) or isinstance(predictions, dict):
             raise ValueError(f"{method} takes a list with the predictions for each of the {len(self)} images.")
-        return zip(self._unpickled()[1], predictions, strict=True)
+        return zip(self._unpickled().histories, predictions, strict=True)
 
-    def _unpickled(self) -> tuple[Metainfo | None, list[History], list[Provenance]]:
-        """Return the metainfo of all the items, unless they differ, and the history and provenance of each."""
+    def _unpickled(self) -> Origins:
         metainfo, histories, provenances = pickle.loads(self._origins)
-        return metainfo, list(map(History.unpacked, histories)), provenances
+        return Origins(metainfo, list(map(History.unpacked, histories)), provenances)
 
     def _with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
         change = _once_for_each(change)

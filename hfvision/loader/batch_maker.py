@@ -1,10 +1,8 @@
 """Makes one batch, in a worker or in the training process: reads, skips, resizes, collates and transforms."""
 
-import io
-import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Self
@@ -12,17 +10,15 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 
 from hfvision import timing
 from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import Raster
 from hfvision.errors import STOPPED, DataError, ShardError, at_least, warn
-from hfvision.loader.batch import Batch
-from hfvision.loader.collate import ALIGNMENT, Allocate, assemble, collate, sample_fields, to_tensors, write_pending
-from hfvision.loader.device import Normalizer
-from hfvision.loader.layout import ONLY_THE_BATCH, BatchLayout
+from hfvision.loader.batch_transform import new_buffer, transform_batch
+from hfvision.loader.collate import Allocate, collate, sample_fields, write_pending
+from hfvision.loader.layout import BatchLayout
 from hfvision.loader.planner import BatchPlanner
 from hfvision.render.batch_plan import commands_of, is_rgb
 from hfvision.render.warps import LastResize
@@ -37,15 +33,12 @@ from hfvision.streams.stages.base import (
     sources,
     training_epoch,
 )
-from hfvision.targets.base import BatchFields, PendingArray
+from hfvision.targets.base import BatchFields
 from hfvision.transforms import Resize
-from hfvision.transforms.base import Context, Transform, sample_rng, seeded_globals
+from hfvision.transforms.base import Context, Transform, sample_rng
 from hfvision.transforms.containers import Function
 from hfvision.transforms.operations import apply_operations
 from hfvision.utils import key_of
-
-# Smaller tensors travel apart, so that one which the user keeps does not keep the whole batch's memory.
-_LARGE_BYTES = 2**16
 
 _SIZE_DRAWS, _TRANSFORM_DRAWS = 1, 2  # keep a step's generators apart from those of its samples
 
@@ -53,113 +46,27 @@ _STAND_INS = 24
 _STAND_INS_FROM_THE_LANE = 7
 
 
-class _TensorSlot(NamedTuple):
-    """Where a tensor lies in the buffer `name`. There it has `shape`, and `axes` bring it back to its own order."""
-
-    name: str
-    start: int
-    stop: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    axes: list[int]
-
-    def view(self, buffer: torch.Tensor) -> torch.Tensor:
-        return buffer[self.start : self.stop].view(self.dtype).view(self.shape).permute(self.axes)
-
-
-def _transform_batch(batch: Batch, function: Function, context: Context) -> BatchFields:
-    start = timing.start_step()
-    with seeded_globals(context.rng):
-        result = function._call(batch, context)
-    timing.end_step(function._name(), start)
-    if isinstance(result, Mapping):
-        result = replace(batch, extras={**batch.extras, **result})
-    if not isinstance(result, Batch | None):
-        raise TypeError(
-            f"The batch_transform {function!r} returned a {type(result).__name__}. Return the batch, or a dict of "
-            "further extras."
-        )
-    packer = _Packer(file := io.BytesIO())
-    try:
-        packer.dump(batch if result is None else result)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise TypeError(f"The batch from {function!r} cannot be pickled: {error}. Give it only plain values.") from None
-    packer.write("small", small := np.zeros(packer.sizes["small"], np.uint8))
-    large = PendingArray((packer.sizes["large"],), small.dtype, partial(packer.write, "large"))
-    return BatchFields({"small": small, "large": large}, assemble=partial(_unpack_batch, file.getvalue()))
-
-
-class _Packer(pickle.Pickler):
-    """A pickler that leaves tensors out, and gives each a place in one of two buffers."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.sizes = {"small": ALIGNMENT, "large": ALIGNMENT}  # torch cannot show an empty array as another type
-        self._placed: dict[int, tuple[torch.Tensor, _TensorSlot]] = {}
-
-    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            return None
-        if id(value) not in self._placed:
-            name = "large" if value.nbytes >= _LARGE_BYTES else "small"
-            order = value.dim_order()
-            start = self.sizes[name]
-            shape = tuple(value.permute(order).shape)
-            place = _TensorSlot(name, start, start + value.nbytes, value.dtype, shape, np.argsort(order).tolist())
-            self.sizes[name] += -(-value.nbytes // ALIGNMENT) * ALIGNMENT
-            self._placed[id(value)] = value, place
-        return tuple(self._placed[id(value)][1])
-
-    def write(self, name: str, out: np.ndarray) -> None:
-        for tensor, place in self._placed.values():
-            if place.name == name:
-                place.view(torch.from_numpy(out)).copy_(tensor.detach())
-
-
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, data: bytes, buffers: dict[str, torch.Tensor]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._buffers = buffers
-        self._tensors = dict[str, torch.Tensor]()
-
-    def persistent_load(self, place: Any) -> torch.Tensor:
-        return self._tensors.setdefault(repr(place), _TensorSlot(*place).view(self._buffers[place[0]]))
-
-
-def _unpack_batch(data: bytes, buffers: dict[str, torch.Tensor], normalization: Normalizer | None) -> Batch:
-    batch = _Unpacker(data, buffers).load()
-    return batch if normalization is None else batch._with_images(normalization)
-
-
-class _StepId(NamedTuple):
-    """What a step's draws depend on. So they are the same on any number of ranks."""
-
-    seed: int
-    epoch: int
-    number: int
-
-
 @dataclass(frozen=True)
 class CollateOptions:
-    """The Loader's `pad_multiple`, `sizes` and `batch_transform`, and the layout of its stream."""
+    """The Loader's `pad_multiple`, `sizes` and `batch_transform`."""
 
     pad_multiple: int = 1
     resizes: tuple[Resize, ...] = ()
     transform: Function | None = None
-    layout: BatchLayout = ONLY_THE_BATCH
 
     @classmethod
     def parse(
         cls, pad_multiple: int, sizes: Iterable[int | Sequence[int]] | None, batch_transform: Callable[..., Any] | None
     ) -> Self:
-        if sizes is not None and not (isinstance(sizes, Iterable) and (sizes := list(sizes))):
+        resizes = tuple(map(Resize, sizes)) if isinstance(sizes, Iterable) else ()
+        if sizes is not None and not resizes:
             raise TypeError(f"sizes is a list of short edges or of (height, width), such as [480, 512], not {sizes!r}.")
         if isinstance(batch_transform, Transform):
             raise TypeError(f"{batch_transform!r:.60} is for one item. Give it to stream.map.")
         if batch_transform is not None and not callable(batch_transform):
             raise TypeError(f"batch_transform is a function of a batch, not a {type(batch_transform).__name__}.")
         function = None if batch_transform is None else Function(batch_transform)
-        return cls(at_least(1, pad_multiple, "pad_multiple"), tuple(map(Resize, sizes or ())), function)
+        return cls(at_least(1, pad_multiple, "pad_multiple"), resizes, function)
 
     def check_stream(self, metainfo: Metainfo, is_grouped: bool) -> None:
         if metainfo.task == "bags" and (is_grouped or self != CollateOptions()):
@@ -168,22 +75,6 @@ class CollateOptions:
             )
         if metainfo.task == "views" and self.resizes:
             raise ValueError("sizes would give all views one size. Resize in each view's transform.")
-
-    def fields(self, samples: Sequence[Any], step: _StepId) -> BatchFields:
-        if self.resizes:
-            resize = self.resizes[key_of(step.seed, _SIZE_DRAWS, step.epoch, step.number) % len(self.resizes)]
-            samples = [_resize_item(item, resize) for item in samples]
-        return sample_fields(samples, self.pad_multiple, self.layout)
-
-    @timing.timed("render")
-    def apply_transform(self, fields: BatchFields, step: _StepId) -> BatchFields:
-        if self.transform is None:
-            return fields
-        batch = assemble(to_tensors(*write_pending(fields, partial(np.empty, dtype=np.uint8)), torch.from_numpy))
-        context = Context(
-            sample_rng(key_of(step.seed, _TRANSFORM_DRAWS), step.epoch, step.number), training_epoch(step.epoch)
-        )
-        return _transform_batch(batch, self.transform, context)
 
 
 def _resize_item(item: Item[Any], resize: Resize) -> Item[Any]:
@@ -201,6 +92,13 @@ class PackedBatch(NamedTuple):
     nbytes: int
     skipped: dict[int, str]
     seconds: timing.Seconds
+
+
+class HostBatch(NamedTuple):
+    """A batch in host memory."""
+
+    packed: PackedBatch
+    buffer: np.ndarray
 
 
 class BatchJob(NamedTuple):
@@ -226,6 +124,7 @@ class BatchMaker:
 
     dataset: SeededDataset
     collate_options: CollateOptions
+    layout: BatchLayout
     skips: bool
     skip_keys: frozenset[str]
     planner: BatchPlanner
@@ -233,7 +132,8 @@ class BatchMaker:
     packs_plans: bool
     sparse_shards: frozenset[str]
 
-    def make(self, job: BatchJob, allocate: Allocate) -> tuple[PackedBatch, np.ndarray]:
+    def make(self, job: BatchJob, allocate: Allocate = new_buffer) -> HostBatch:
+        """Make the batch of a job, in a buffer from `allocate`."""
         try:
             with reading_one_batch(self.sparse_shards):
                 if job.following:
@@ -242,29 +142,38 @@ class BatchMaker:
         except StopIteration as error:  # from a user's function that runs only as the batch is rendered
             raise RuntimeError(STOPPED) from error
 
-    def _make(self, job: BatchJob, allocate: Allocate) -> tuple[PackedBatch, np.ndarray]:
+    def _make(self, job: BatchJob, allocate: Allocate) -> HostBatch:
         if not any(self._is_left_out(position, job.epoch) for position in job.positions):
             try:
                 return self._pack(job, self._samples(job), {}, allocate)
             except DataError as error:
-                if not self.skips or isinstance(error, ShardError):
+                if not self._can_skip(error):
                     raise
         found = [self._valid_sample(position, job.epoch, job.run_step) for position in job.positions]
         skipped = {place: fault for place, (_, fault) in enumerate(found) if fault is not None}
         return self._pack(job, [sample for sample, _ in found], skipped, allocate)
 
-    def _pack(
-        self, job: BatchJob, samples: Sequence[Any], skipped: dict[int, str], allocate: Allocate
-    ) -> tuple[PackedBatch, np.ndarray]:
+    def _pack(self, job: BatchJob, samples: Sequence[Any], skipped: dict[int, str], allocate: Allocate) -> HostBatch:
         """Collate and transform the samples, and write them into one buffer."""
+        options = self.collate_options
+        # A step's draws depend on these two and its number, and so are the same on any number of ranks.
+        seed = self.dataset.seed
+        epoch = self.dataset.actual(job.epoch)
+        if options.resizes:
+            resize = options.resizes[key_of(seed, _SIZE_DRAWS, epoch, job.step) % len(options.resizes)]
+            samples = [_resize_item(item, resize) for item in samples]
+        fields = sample_fields(samples, options.pad_multiple, self.layout)
         valid = job.valid.copy()
-        step = _StepId(self.dataset.seed, self.dataset.actual(job.epoch), job.step)
         valid[list(skipped)] = False
-        fields = self.collate_options.fields(samples, step)
         fields.attributes["valid"] = valid
-        fields = self.collate_options.apply_transform(fields, step)
+        if options.transform is not None:
+            rng = sample_rng(key_of(seed, _TRANSFORM_DRAWS), epoch, job.step)
+            fields = transform_batch(fields, options.transform, Context(rng, training_epoch(epoch)))
         fields, buffer = write_pending(fields, allocate, self.packs_masks, self.packs_plans)
-        return PackedBatch(fields, len(buffer), skipped, timing.take_seconds()), buffer
+        return HostBatch(PackedBatch(fields, len(buffer), skipped, timing.take_seconds()), buffer)
+
+    def _can_skip(self, error: DataError) -> bool:
+        return self.skips and not isinstance(error, ShardError)
 
     def _is_left_out(self, position: int, epoch: int) -> bool:
         if not self.skip_keys:
@@ -327,7 +236,7 @@ class BatchMaker:
                 if self.skips:
                     collate([sample])
             except DataError as error:
-                if not self.skips or isinstance(error, ShardError):
+                if not self._can_skip(error):
                     raise
                 fault = fault or str(error)
             else:

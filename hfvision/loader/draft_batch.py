@@ -46,7 +46,7 @@ class DraftBatch(Sequence[Draft]):
 
     @classmethod
     def of(cls, samples: Sequence[Any]) -> "DraftBatch | None":
-        """Return None unless all samples are such drafts."""
+        """Make the batch of some samples, or return None unless all are such drafts."""
         if isinstance(samples, DraftBatch):
             return samples
         if not all(isinstance(sample, Draft) for sample in samples):
@@ -61,7 +61,8 @@ class DraftBatch(Sequence[Draft]):
         return len(self.rows)
 
     def __getitem__(self, number: Any) -> Any:
-        draft, row = self.drafts[number], self.rows[number]
+        draft = self.drafts[number]
+        row = self.rows[number]
         return draft if draft.origin is row or self.has_joined else draft.with_origin(row, row.key)
 
     @property
@@ -94,7 +95,8 @@ class DraftBatch(Sequence[Draft]):
         for draft, row in zip(self.drafts, self.rows, strict=True):
             stored = read(row.number) if (read := row.columns.source_size) else None
             source_size = () if stored is None else tuple(map(int, stored))
-            if (history := known.get(key := (id(draft), source_size))) is None:
+            key = id(draft), source_size
+            if (history := known.get(key)) is None:
                 history = known[key] = _history(draft, row, source_size or row.size).packed()
             histories.append(history)
         return histories
@@ -130,6 +132,7 @@ class DraftBatch(Sequence[Draft]):
 
 
 def _parts_of(draft: Draft, later: tuple[tuple[Any, ...], ...] = ()) -> Iterator[_Part]:
+    """Yield the stored images of a draft. `later` are the steps of the drafts that it is a part of."""
     steps = (draft.steps, *later)
     origin: Any = draft.origin
     if isinstance(origin, Joined):

@@ -4,27 +4,26 @@ import operator
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from multiprocessing.context import BaseContext
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic, Literal, overload
 
 import msgspec
-import numpy as np
 import torch
 
 from hfvision import timing
 from hfvision.data.item import Item
 from hfvision.errors import DataError, at_least, explains, one_of, warn
 from hfvision.loader.batch import Batch
-from hfvision.loader.batch_maker import BatchJob, BatchMaker, CollateOptions, PackedBatch, parse_skip_keys
+from hfvision.loader.batch_maker import BatchJob, BatchMaker, CollateOptions, HostBatch, PackedBatch, parse_skip_keys
 from hfvision.loader.device import Normalization, Normalize, checked_device, renders_on_gpu
-from hfvision.loader.distributed import (
+from hfvision.loader.distributed import find_ranks
+from hfvision.loader.frameworks import (
     accelerate_pass,
     advice_to_begin_anew,
     end_lightning_epoch,
-    find_ranks,
     shift_lightning_progress,
     warn_of_fast_schedulers,
 )
@@ -35,7 +34,7 @@ from hfvision.loader.run import Run, Samples
 from hfvision.loader.schedule import AspectGroups, Schedule
 from hfvision.loader.small_images import with_small_images_cached
 from hfvision.loader.state import Cursor, Pass, Place, parse_state
-from hfvision.loader.transfer import HostBatch, Transfer
+from hfvision.loader.transfer import Transfer
 from hfvision.loader.workers import BATCHES_AHEAD, Workers
 from hfvision.streams.sampling import warn_if_sorted
 from hfvision.streams.seeded_dataset import SeededDataset
@@ -149,7 +148,9 @@ class Loader(Generic[Sample]):
         self._drop_last = drop_last
         self._run = self._new_run()
         self._stream_of_run = stream
-        self._plans: dict[tuple[int, Schedule, int], _Plan] = {}
+        # The keys of both begin with the id of a dataset that the run keeps alive.
+        self._schedules: dict[tuple[int, Schedule, int], Schedule] = {}
+        self._makers: dict[tuple[int, frozenset[str]], BatchMaker] = {}
         self._schedule()  # so that a mistake in its arguments shows now
         self._device = checked_device(device)
         self._renders_on_gpu = renders_on_gpu(render, self._device)
@@ -167,7 +168,6 @@ class Loader(Generic[Sample]):
         )
         self._persistent = persistent_workers
         self._idle_workers: Workers | None = None
-        self._maker_of_idle: BatchMaker | None = None
         self._busy_workers: set[Workers] = set()  # or a pass that is collected as garbage would take them along
         self._steps_in_flight = self._num_workers * prefetch_factor + 1
         self._skips = on_error == "skip"
@@ -281,12 +281,13 @@ class Loader(Generic[Sample]):
         """
         if not 0 <= operator.index(step) < len(self):
             raise IndexError(f"An epoch has the steps 0 to {len(self) - 1}, and no step {step}.")
-        run, saved = self._run, self.sampler.saved
+        epoch = at_least(0, epoch, "epoch")
+        run = self._run
+        saved = self.sampler.saved
         is_in_rest = bool(run.rest and saved.is_in_rest and epoch == saved.epoch and step >= run.rest.first_step)
-        plan = self._plan(is_in_rest)
-        first = run.steps_before(saved) - saved.step + (at_least(0, epoch, "epoch") - saved.epoch) * len(self)
-        job = _make_job(plan.schedule, epoch, max(first, -step), False, step)
-        made = HostBatch(*self._maker(plan).make(job, partial(np.empty, dtype=np.uint8)))
+        steps_before = run.steps_before(saved) - saved.step + (epoch - saved.epoch) * len(self)
+        job = _make_job(self._schedule(is_in_rest), epoch, max(steps_before, -step), False, step)
+        made = self._maker(is_in_rest).make(job)
         ((batch, packed),) = Transfer(self._device, self._normalization).batches(iter([made]), from_workers=False)
         self._report(packed, set())
         return batch
@@ -303,14 +304,15 @@ class Loader(Generic[Sample]):
         # As a generator, this reads the epoch at the first batch. A resumed Lightning run sets it after iter().
         self._follow_changes()
         schedule = self._schedule()
-        if schedule.world_size > 1 and not self._has_begun:
-            warn_of_fast_schedulers(schedule.world_size)
-        if not self._has_begun and (doubt := find_ranks(*self._given_rank).doubt):
-            warnings.warn(doubt, stacklevel=2)
+        if not self._has_begun:
+            if schedule.world_size > 1:
+                warn_of_fast_schedulers(schedule.world_size)
+            if doubt := find_ranks(*self._given_rank).doubt:
+                warnings.warn(doubt, stacklevel=2)
         self._has_begun = True
         current = self.sampler.begin(len(schedule))
         try:
-            schedule = self._plan(current.start.is_in_rest).schedule
+            schedule = self._schedule(current.start.is_in_rest)
             with accelerate_pass(schedule) as progress, closing(self._batches(current)) as batches:
                 for step, batch in enumerate(batches, current.steps.start):
                     progress.end_of_dataloader = step == current.steps[-1]
@@ -328,84 +330,80 @@ class Loader(Generic[Sample]):
     def _begin_run(self, run: Run) -> None:
         self._run = run
         self._stream_of_run = self.stream
-        wanted = {id(samples.dataset) for samples in (run.samples, *(run.rest or ())[:1])}
-        self._plans = {key: plan for key, plan in self._plans.items() if key[0] in wanted}
+        in_use = {id(run.samples_of(is_in_rest).dataset) for is_in_rest in (False, True)}
+        self._schedules = {key: schedule for key, schedule in self._schedules.items() if key[0] in in_use}
+        self._makers = {key: maker for key, maker in self._makers.items() if key[0] in in_use}
 
     def _follow_changes(self) -> None:
         """Go on from the latest batch with the stream and the ranks as they are now."""
-        old, new, cursor = self._run, self._new_run(), self.sampler
+        old = self._run
+        new = self._new_run()
+        cursor = self.sampler
         if self.stream is self._stream_of_run and new.step_size == old.step_size:
             return
         try:
             run, place = new.resumed(old.state(cursor.before_look))
         except ValueError:
-            run, place = new, cursor.next_start._replace(step=0, is_in_rest=False)
-        if (run.samples.digests, run.step_size) != (old.samples.digests, old.step_size):
+            run = new
+            place = cursor.next_start._replace(step=0, is_in_rest=False)
+        if run.samples.digests != old.samples.digests or run.step_size != old.step_size:
             cursor.load(place)
         elif old.rest and run.rest is None:  # the next pass may yet begin in it
             run = new.resumed(old.state(cursor.next_start))[0]
         self._begin_run(run)
 
-    def _schedule(self) -> Schedule:
-        return self._plan(is_in_rest=False).schedule
-
-    def _plan(self, is_in_rest: bool) -> "_Plan":
+    def _schedule(self, is_in_rest: bool = False) -> Schedule:
         """Return this rank's steps for a whole epoch, or for the rest of one that something changed in."""
-        run = self._run
-        rest = run.rest if is_in_rest else None
-        dataset = (rest or run).samples.dataset
+        rest = self._run.rest if is_in_rest else None
+        dataset = self._run.samples_of(is_in_rest).dataset
         rank, world_size, _ = find_ranks(*self._given_rank)
         lanes = _lanes_to_share(dataset.stage)
-        offset = rest.start - rest.first_step * run.step_size if rest else 0
+        offset = rest.offset if rest else 0
         schedule = Schedule(dataset.stage.length, self.batch_size, rank, world_size, self._drop_last, lanes, offset)
         group_size = rest.group_size if rest else schedule.step_size
-        if (key := (id(dataset), schedule, group_size)) not in self._plans:
-            metainfo = self._stream_of_run.metainfo
-            self._collate_options.check_stream(metainfo, is_grouped=bool(self._group_by))
-            if self._group_by:
-                schedule = replace(schedule, groups=AspectGroups(dataset, group_size))
-            if not len(schedule) and schedule.length:
-                raise ValueError(
-                    f"With drop_last, {schedule.length} samples do not fill one step of {schedule.step_size}. "
-                    "Use a smaller batch_size, or stream.repeat."
-                )
-            if is_remote(dataset.stage):
-                schedule = replace(schedule, sparse_shards=sparse_shards(dataset, schedule))
-                check_cache(dataset, schedule)
-            if lanes > 1 and world_size > 1 and task_kind(metainfo).classifies == "image":
-                warn_if_sorted(dataset.stage, len(metainfo.classes), world_size)
-            self._plans[key] = _Plan(dataset, schedule)
-        return self._plans[key]
+        key = id(dataset), schedule, group_size
+        if key not in self._schedules:
+            self._schedules[key] = self._prepare_schedule(schedule, dataset, group_size)
+        return self._schedules[key]
 
-    def _maker(self, plan: "_Plan") -> BatchMaker:
-        """Return what makes a plan's batches. Plans of the same samples share it, and so their workers."""
-        sparse = plan.schedule.sparse_shards
-        alike = (
-            other
-            for other in self._plans.values()
-            if other.dataset is plan.dataset and other.schedule.sparse_shards == sparse
-        )
-        plan.maker = next((other.maker for other in alike if other.maker), None) or self._new_maker(
-            plan.dataset, sparse
-        )
-        return plan.maker
+    def _prepare_schedule(self, schedule: Schedule, dataset: SeededDataset, group_size: int) -> Schedule:
+        """Check a new schedule against the stream, and add its groups and its sparse shards."""
+        metainfo = self._stream_of_run.metainfo
+        self._collate_options.check_stream(metainfo, is_grouped=bool(self._group_by))
+        if self._group_by:
+            schedule = replace(schedule, groups=AspectGroups(dataset, group_size))
+        if not len(schedule) and schedule.length:
+            raise ValueError(
+                f"With drop_last, {schedule.length} samples do not fill one step of {schedule.step_size}. "
+                "Use a smaller batch_size, or stream.repeat."
+            )
+        if is_remote(dataset.stage):
+            schedule = replace(schedule, sparse_shards=sparse_shards(dataset, schedule))
+            check_cache(dataset, schedule)
+        if schedule.lanes > 1 and schedule.world_size > 1 and task_kind(metainfo).classifies == "image":
+            warn_if_sorted(dataset.stage, len(metainfo.classes), schedule.world_size)
+        return schedule
 
-    def _new_maker(self, dataset: SeededDataset, sparse: frozenset[str]) -> BatchMaker:
-        dataset = replace(dataset, stage=with_small_images_cached(dataset.stage))
-        layout = find_layout(dataset.stage)
-        planner = BatchPlanner(dataset, self._skip_keys, drafts=not layout.has_uneven_rows)
-        leaves_host = self._device is not None and self._device.type != "cpu"
-        packs_plans = self._renders_on_gpu and self._collate_options.transform is None  # which needs the pixels
-        return BatchMaker(
-            dataset,
-            replace(self._collate_options, layout=layout),
-            self._skips,
-            self._skip_keys,
-            planner,
-            leaves_host,
-            packs_plans,
-            sparse,
-        )
+    def _maker(self, is_in_rest: bool) -> BatchMaker:
+        """Return what makes the batches. Schedules of the same samples share it, and so their workers."""
+        dataset = self._run.samples_of(is_in_rest).dataset
+        sparse = self._schedule(is_in_rest).sparse_shards
+        key = id(dataset), sparse
+        if key not in self._makers:
+            dataset = replace(dataset, stage=with_small_images_cached(dataset.stage))
+            layout = find_layout(dataset.stage)
+            self._makers[key] = BatchMaker(
+                dataset=dataset,
+                collate_options=self._collate_options,
+                layout=layout,
+                skips=self._skips,
+                skip_keys=self._skip_keys,
+                planner=BatchPlanner(dataset, self._skip_keys, drafts=not layout.has_uneven_rows),
+                packs_masks=self._device is not None and self._device.type != "cpu",
+                packs_plans=self._renders_on_gpu and self._collate_options.transform is None,  # which needs the pixels
+                sparse_shards=sparse,
+            )
+        return self._makers[key]
 
     def _batches(self, current: Pass) -> Generator[Any, None, None]:
         stats = self._stats = Stats()
@@ -432,10 +430,11 @@ class Loader(Generic[Sample]):
                 warn(f"Skipped a sample. {fault}")
 
     def _host_batches(self, start: Place, steps: range) -> Iterator[HostBatch]:
+        """Yield the batches of a pass, from workers or from this process, while remote shards are fetched ahead."""
         epoch = start.cycle
-        plan = self._plan(start.is_in_rest)
-        dataset, schedule = plan.dataset, plan.schedule
-        maker = self._maker(plan)
+        schedule = self._schedule(start.is_in_rest)
+        dataset = self._run.samples_of(start.is_in_rest).dataset
+        maker = self._maker(start.is_in_rest)
         # Workers would see the weights as they were when the workers began.
         reweighted = sampled_by_function(maker.dataset.stage)
         decoding = dataset.stage.traits.shared_decoding
@@ -445,47 +444,40 @@ class Loader(Generic[Sample]):
         with ExitStack() as stack:
             for stage in reweighted:  # before the workers start, which then have the same weights
                 stack.enter_context(stage.weights_of(training_epoch(epoch)))
-            prefetcher = self._prefetcher(plan, epoch) if is_remote(dataset.stage) else None
-            workers = None
-            results = (maker.make(job, partial(np.empty, dtype=np.uint8)) for job in jobs)
-            if self._num_workers:
-                # A pass that starts while another is under way gets workers of its own.
-                workers = self._idle_workers
-                self._idle_workers = None
-                if workers is None or self._maker_of_idle is not maker or not workers.are_alive():
-                    workers = self._new_workers(maker, batch_size=self.batch_size)
+            prefetcher = self._prefetcher(dataset, schedule, epoch) if is_remote(dataset.stage) else None
+            workers = self._take_workers(maker) if self._num_workers else None
+            if workers:
                 self._busy_workers.add(workers)
                 stack.callback(self._busy_workers.remove, workers)
-            packed_batches = workers.run(jobs) if workers else results
+            batches = workers.run(jobs) if workers else (maker.make(job) for job in jobs)
             if prefetcher:
                 stack.callback(prefetcher.close)
                 prefetcher.start(schedule.start(steps.start))
             with suppress(GeneratorExit):
                 step = steps.start - 1
-                for step, (packed, buffer) in enumerate(packed_batches, steps.start):
+                for step, batch in enumerate(batches, steps.start):
                     if prefetcher:
                         prefetcher.advance(schedule.start(step + 1))
-                    yield HostBatch(packed, buffer)
+                    yield batch
                 if steps and step != steps[-1]:
                     raise RuntimeError(f"The workers ended the epoch after {step + 1} of its {steps.stop} steps.")
         # An error skips this, so workers are not reused when one of them may have died.
         if self._persistent and not reweighted:
             self._idle_workers = workers
-            self._maker_of_idle = maker
 
-    def _prefetcher(self, plan: "_Plan", epoch: int) -> Prefetcher:
+    def _take_workers(self, maker: BatchMaker) -> Workers:
+        """Take the idle workers if they suit. A pass that starts while another is under way gets workers of its own."""
+        workers = self._idle_workers
+        self._idle_workers = None
+        if workers is not None and workers.maker is maker and workers.are_alive():
+            return workers
+        return self._new_workers(maker, batch_size=self.batch_size)
+
+    def _prefetcher(self, dataset: SeededDataset, schedule: Schedule, epoch: int) -> Prefetcher:
         """Plan the downloads of this epoch and the next, so that training does not stall between them."""
-        length = plan.schedule.length
         following = spans_of_ranks(self._run.samples.dataset, epoch + 1, [self._schedule()])
-        planned = spans_of_ranks(plan.dataset, epoch, [plan.schedule]) + [span.shift(length) for span in following]
-        return Prefetcher(planned, length, self._steps_in_flight * plan.schedule.step_size)
-
-
-@dataclass
-class _Plan:
-    dataset: SeededDataset
-    schedule: Schedule
-    maker: BatchMaker | None = None
+        planned = spans_of_ranks(dataset, epoch, [schedule]) + [span.shift(schedule.length) for span in following]
+        return Prefetcher(planned, schedule.length, self._steps_in_flight * schedule.step_size)
 
 
 def _lanes_to_share(stage: Stage) -> int:

@@ -17,6 +17,17 @@ from hfvision.transforms.history import History
 
 _MOST_TOKENS = 256
 _TEXT_FIELDS = ("text", "phrase", "caption")
+_IGNORED_LABEL = -100
+_PREDICTS_MASKS = re.compile("Mask2?Former|Eomt")
+_NEEDS_PROMPTS = re.compile("Sam|EdgeTam|OneFormer|Owl|OmDet|SegGpt|CLIPSeg|VitPose|VitMatte")
+_ORIG_SIZE_WARNING = (
+    "These images were padded or cropped by a transform. The model's boxes are shares of that canvas, and pixel_mask "
+    "covers all of it, so post-processing with orig_size gives wrong boxes. Training is not affected. To evaluate, use "
+    "T.Resize alone and let the batch pad; or post-process with target_sizes=batch.sizes, and give the result to "
+    "hfvision.coco_results or batch.to_original."
+)
+
+_TargetTensors = dict[str, torch.Tensor]
 
 
 class Prompt(NamedTuple):
@@ -48,31 +59,27 @@ def make_prompt(names: Sequence[Sequence[str]], others: Sequence[str], tokenizer
     """
     needed = dict.fromkeys(as_phrase(name) for image_names in names for name in image_names)
     listed = dict.fromkeys(map(as_phrase, others)) | needed or {"object": None}
-    lengths = dict(zip(listed, map(len, tokenizer(list(listed), add_special_tokens=False)["input_ids"]), strict=True))
-    room = _MOST_TOKENS - 2 - sum(lengths[phrase] + 1 for phrase in needed)
+    tokens = tokenizer(list(listed), add_special_tokens=False)["input_ids"]
+    lengths = {phrase: len(ids) + 1 for phrase, ids in zip(listed, tokens, strict=True)}  # with the full stop
+    room = _MOST_TOKENS - 2 - sum(lengths[phrase] for phrase in needed)
     if room < 0:
         raise ValueError(f"The texts of this batch's objects exceed {_MOST_TOKENS} tokens. Use a smaller batch.")
     numbers: dict[str, int] = {}
     for phrase in listed:
-        if phrase in needed or (room := room - lengths[phrase] - 1) >= 0:
+        if phrase not in needed:
+            room -= lengths[phrase]
+        if phrase in needed or room >= 0:
             numbers[phrase] = len(numbers)
-    return Prompt(
-        list(numbers), [np.array([numbers[as_phrase(name)] for name in image_names], np.int64) for image_names in names]
-    )
+    labels = [np.array([numbers[as_phrase(name)] for name in image_names], np.int64) for image_names in names]
+    return Prompt(list(numbers), labels)
 
 
-_IGNORED_LABEL = -100
-_PREDICTS_MASKS = re.compile("Mask2?Former|Eomt")
-_IS_GROUNDED = re.compile("GroundingDino")
-_NEEDS_PROMPTS = re.compile("Sam|EdgeTam|OneFormer|Owl|OmDet|SegGpt|CLIPSeg|VitPose|VitMatte")
-_ORIG_SIZE_WARNING = (
-    "These images were padded or cropped by a transform. The model's boxes are shares of that canvas, and pixel_mask "
-    "covers all of it, so post-processing with orig_size gives wrong boxes. Training is not affected. To evaluate, use "
-    "T.Resize alone and let the batch pad; or post-process with target_sizes=batch.sizes, and give the result to "
-    "hfvision.coco_results or batch.to_original."
-)
+class Origins(NamedTuple):
+    """The metainfo of all items of a batch, unless they differ, and the history and the provenance of each."""
 
-_TargetTensors = dict[str, torch.Tensor]
+    metainfo: Metainfo | None
+    histories: list[History]
+    provenances: list[Provenance]
 
 
 class BatchLike(Protocol):
@@ -88,10 +95,11 @@ class BatchLike(Protocol):
     extras: dict[str, Any]
     rasters: dict[str, torch.Tensor]
 
-    def _unpickled(self) -> tuple[Metainfo | None, list[History], list[Provenance]]: ...
+    def _unpickled(self) -> Origins: ...
 
 
 def transformers_inputs(batch: BatchLike, processor: Any) -> dict[str, Any]:
+    """Convert a batch as `Batch.to_transformers` describes."""
     tokenizer: Any = getattr(processor, "tokenizer", None)
     name = type(processor).__name__
     processor = image_processor_of(processor)
@@ -120,13 +128,12 @@ def transformers_inputs(batch: BatchLike, processor: Any) -> dict[str, Any]:
             "pad_multiple has padded them. Resize or crop them to one."
         )
     if has_pixel_mask or is_padded:
-        rows, columns = (
-            torch.arange(side, device=batch.sizes.device) < batch.sizes[:, axis, None]
-            for axis, side in enumerate(canvas)
-        )
+        rows = torch.arange(canvas[0], device=batch.sizes.device) < batch.sizes[:, :1]
+        columns = torch.arange(canvas[1], device=batch.sizes.device) < batch.sizes[:, 1:]
         mask = (rows[:, :, None] & columns[:, None]).long()
         inputs["pixel_values"] *= mask[:, None]  # processors pad after they normalise
-        inputs |= {"pixel_mask": mask} if has_pixel_mask else {}
+        if has_pixel_mask:
+            inputs["pixel_mask"] = mask
     if batch.semantic is not None and getattr(processor, "do_reduce_labels", False):
         _warn_unless_reduced(batch)
     if predicts_masks:
@@ -141,41 +148,48 @@ def transformers_inputs(batch: BatchLike, processor: Any) -> dict[str, Any]:
     elif "boxes" in batch.targets[0]:
         if not is_grounded(processor) and not hasattr(processor, "post_process_object_detection"):
             raise ValueError(f"The model of {name} finds no boxes. Give a detector's processor, or use batch.images.")
-        histories = batch._unpickled()[1]
-        if not all(history.shows_whole_image for history in histories):
-            warn(_ORIG_SIZE_WARNING)
-        originals = (history.original_size for history in histories)
-        inputs["labels"] = list(map(_objects, batch.targets, sizes, originals, batch.image_ids))
-        if is_grounded(processor):
-            prompt = batch_prompt(batch, tokenizer)
-            for objects, labels in zip(inputs["labels"], prompt.labels, strict=True):
-                objects["class_labels"] = beside(objects["class_labels"], labels)
-            tokens = tokenizer([prompt.text] * len(sizes), return_tensors="pt")
-            inputs |= {field: beside(batch.sizes, values) for field, values in tokens.items()}
+        inputs |= _detection_labels(batch, sizes, tokenizer if is_grounded(processor) else None)
     return inputs
 
 
+def _detection_labels(batch: BatchLike, sizes: list[list[int]], tokenizer: Any) -> dict[str, Any]:
+    """Make a detector's `labels`. With a tokenizer they number the phrases of a prompt, whose tokens are added."""
+    histories = batch._unpickled().histories
+    if not all(history.shows_whole_image for history in histories):
+        warn(_ORIG_SIZE_WARNING)
+    originals = (history.original_size for history in histories)
+    targets = list(map(_detr_target, batch.targets, sizes, originals, batch.image_ids))
+    if tokenizer is None:
+        return {"labels": targets}
+    prompt = _batch_prompt(batch, tokenizer)
+    for target, labels in zip(targets, prompt.labels, strict=True):
+        target["class_labels"] = beside(target["class_labels"], labels)
+    tokens = tokenizer([prompt.text] * len(sizes), return_tensors="pt")
+    return {"labels": targets} | {field: beside(batch.sizes, values) for field, values in tokens.items()}
+
+
 def is_grounded(processor: Any) -> bool:
-    return bool(_IS_GROUNDED.match(type(processor).__name__))
+    return type(processor).__name__.startswith("GroundingDino")
 
 
-def batch_prompt(batch: BatchLike, tokenizer: Any) -> Prompt:
+def _batch_prompt(batch: BatchLike, tokenizer: Any) -> Prompt:
     """Name the objects that are no crowds, by their own texts or else by their classes."""
-    metainfo = batch._unpickled()[0]
+    metainfo = batch._unpickled().metainfo
     texts = object_texts(batch.extras)
     if texts is None and not (metainfo and metainfo.classes):
         raise ValueError("Grounding DINO needs the names of the classes, or a text for each object.")
     classes = metainfo.classes if metainfo else ()
     names = []
     for number, target in enumerate(batch.targets):
-        labels, crowds = (host_values(target[field]).tolist() for field in ("labels", "iscrowd"))
+        labels = host_values(target["labels"]).tolist()
+        crowds = host_values(target["iscrowd"]).tolist()
         object_names = [classes[label] for label in labels] if texts is None or texts[number] is None else texts[number]
         names.append([str(name) for name, is_crowd in zip(object_names, crowds, strict=True) if not is_crowd])
     return make_prompt(names, classes if texts is None else (), tokenizer)
 
 
 def _warn_unless_reduced(batch: BatchLike) -> None:
-    if (metainfo := batch._unpickled()[0]) and not metainfo.reduce_zero_label:
+    if (metainfo := batch._unpickled().metainfo) and not metainfo.reduce_zero_label:
         warn(
             "The processor has do_reduce_labels, but the stream's labels are taken as they are. To leave out class 0, "
             "use select_classes. Otherwise set do_reduce_labels=False."
@@ -186,30 +200,24 @@ def _mask_labels(batch: BatchLike) -> dict[str, list[torch.Tensor]]:
     """Make (N, H, W) float32 masks and their (N,) classes for each image."""
     if batch.semantic is not None:
         metainfo, histories, _ = batch._unpickled()
-        things = (
-            [metainfo.classes.index(name) for name in metainfo.things]
-            if metainfo and "masks" in batch.targets[0]
-            else []
-        )
+        is_panoptic = "masks" in batch.targets[0]
+        things = [metainfo.classes.index(name) for name in metainfo.things] if metainfo and is_panoptic else []
         classes = _present_classes(batch.semantic, [[history.ignore_index, *things] for history in histories])
         masks = [plane == found[:, None, None] for plane, found in zip(batch.semantic, classes, strict=True)]
         for number, target in enumerate(batch.targets if things else ()):
-            labels, instances = (target[field][single_objects(target)] for field in ("labels", "masks"))
+            kept = single_objects(target)
+            labels = target["labels"][kept]
             is_thing = torch.isin(labels, labels.new_tensor(things))
             classes[number] = torch.cat((labels[is_thing], classes[number]))
-            masks[number] = torch.cat((instances[is_thing], masks[number]))
+            masks[number] = torch.cat((target["masks"][kept][is_thing], masks[number]))
     elif "masks" in batch.targets[0]:
-        classes = _of_single_objects(batch, "labels")
-        masks = _of_single_objects(batch, "masks")
+        classes = [target["labels"][single_objects(target)] for target in batch.targets]
+        masks = [target["masks"][single_objects(target)] for target in batch.targets]
     elif "boxes" in batch.targets[0]:
         raise ValueError("This model trains on masks, and the objects have only boxes. Build them with their masks.")
     else:
         return {}
     return {"mask_labels": [stack.float() for stack in masks], "class_labels": classes}
-
-
-def _of_single_objects(batch: BatchLike, field: str) -> list[torch.Tensor]:
-    return [target[field][single_objects(target)] for target in batch.targets]
 
 
 def _present_classes(semantic: torch.Tensor, ignored: list[list[int]]) -> list[torch.Tensor]:
@@ -225,24 +233,25 @@ def _present_classes(semantic: torch.Tensor, ignored: list[list[int]]) -> list[t
     ]
 
 
-def _objects(target: dict[str, torch.Tensor], size: list[int], original: tuple[int, int], image_id: Any) -> dict:
+def _detr_target(target: _TargetTensors, size: list[int], original: tuple[int, int], image_id: Any) -> dict:
     """Convert one target for DETR, whose boxes are centres and sides, as shares of the image without its padding."""
     if target["boxes"].shape[1] != 4:
         raise ValueError("The detectors of transformers take upright boxes. Use target.to_upright() first.")
     kept = single_objects(target)
-    whole = partial(beside, target["labels"])
-    corners = target["boxes"][kept].reshape(-1, 2, 2) / whole(size[::-1])
+    integers = partial(beside, target["labels"])
+    corners = target["boxes"][kept].reshape(-1, 2, 2) / integers(size[::-1])
     return {
         "class_labels": target["labels"][kept],
         "boxes": torch.cat((corners.mean(dim=1), corners[:, 1] - corners[:, 0]), dim=1),
         **{name: target[name][kept] for name in ("area", "iscrowd", "masks") if name in target},
-        "size": whole(size),
-        "orig_size": whole(original),
-        **({"image_id": whole([image_id])} if isinstance(image_id, int) else {}),
+        "size": integers(size),
+        "orig_size": integers(original),
+        **({"image_id": integers([image_id])} if isinstance(image_id, int) else {}),
     }
 
 
 def ultralytics_inputs(batch: BatchLike, mask_ratio: int) -> dict[str, Any]:
+    """Convert a batch as `Batch.to_ultralytics` describes."""
     is_raw = batch.images.dtype == torch.uint8
     if batch.labels is not None:
         return {"img": batch.images / 255 if is_raw else batch.images, "cls": batch.labels}
@@ -250,16 +259,16 @@ def ultralytics_inputs(batch: BatchLike, mask_ratio: int) -> dict[str, Any]:
         raise ValueError("to_ultralytics is for objects or for the labels of images, and this batch has neither.")
     if not is_raw:
         raise ValueError("Ultralytics' trainer divides by 255 itself. Make the Loader without normalize=.")
-    targets = [_single_objects(target, at_least(1, mask_ratio, "mask_ratio")) for target in batch.targets]
-    boxes, labels = (torch.cat([target[name] for target in targets]) for name in ("boxes", "labels"))
+    targets = [_yolo_target(target, at_least(1, mask_ratio, "mask_ratio")) for target in batch.targets]
+    boxes = torch.cat([target["boxes"] for target in targets])
+    labels = torch.cat([target["labels"] for target in targets])
     sides = beside(boxes, batch.images.shape[:-3:-1])
-    centres_and_sides = (boxes[:, :2] + boxes[:, 2:4]) / 2 / sides, (boxes[:, 2:4] - boxes[:, :2]) / sides
     inputs: dict[str, Any] = {
         "img": batch.images,
         "im_file": batch.keys,
         "batch_idx": beside(boxes, np.repeat(range(len(targets)), [len(target["boxes"]) for target in targets])),
         "cls": labels.float()[:, None],
-        "bboxes": _turned_as_ultralytics(boxes, sides) if boxes.shape[1] == 5 else torch.cat(centres_and_sides, dim=1),
+        "bboxes": _yolo_boxes(boxes, sides),
     }
     if "keypoints" in targets[0]:
         points = torch.cat([target["keypoints"] for target in targets])
@@ -271,7 +280,7 @@ def ultralytics_inputs(batch: BatchLike, mask_ratio: int) -> dict[str, Any]:
     return inputs
 
 
-def _single_objects(target: _TargetTensors, mask_ratio: int) -> _TargetTensors:
+def _yolo_target(target: _TargetTensors, mask_ratio: int) -> _TargetTensors:
     """Drop crowds, and shrink the masks. The largest come first, so that small objects are drawn over large ones."""
     fields: _TargetTensors = {name: target[name] for name in ("boxes", "labels", "keypoints") if name in target}
     kept = single_objects(target)
@@ -290,10 +299,15 @@ def _numbered_pixels(target: _TargetTensors) -> torch.Tensor:
     return (masks * torch.arange(len(masks), dtype=torch.int32, device=masks.device)[:, None, None]).amax(dim=0)
 
 
-def _turned_as_ultralytics(boxes: torch.Tensor, sides: torch.Tensor) -> torch.Tensor:
-    """Convert rotated boxes: the long side is the width, and the angle is clockwise, from -45 to before 135 degrees."""
+def _yolo_boxes(boxes: torch.Tensor, sides: torch.Tensor) -> torch.Tensor:
+    """Convert boxes to centres and extents, as shares of the image's `sides`.
+
+    The long side of a rotated box is its width, and its angle is clockwise, from -45 to before 135 degrees.
+    """
+    centres = (boxes[:, :2] + boxes[:, 2:4]) / 2
     extent = boxes[:, 2:4] - boxes[:, :2]
+    if boxes.shape[1] == 4:
+        return torch.cat((centres / sides, extent / sides), dim=1)
     is_tall = extent[:, :1] < extent[:, 1:]
     degrees = (90 * is_tall - boxes[:, 4:] + 45) % 180 - 45
-    centres = (boxes[:, :2] + boxes[:, 2:4]) / 2
     return torch.cat((centres / sides, extent.flip(1).where(is_tall, extent) / sides, degrees.deg2rad()), dim=1)

@@ -47,8 +47,12 @@ class BatchPlanner:
         self._planned_epoch = 0
 
     def samples(self, positions: Sequence[int], epoch: int, step: int | None = None) -> Sequence[Any]:
-        chosen = self._route and len(positions) >= _LEAST_FOR_ARRAYS and self._by_choices(self._route, positions, epoch)
-        return chosen or [self._sample(position, epoch, step=step) for position in positions]
+        """Return the samples at these positions. `step` counts from the start of the run."""
+        if self._route and len(positions) >= _LEAST_FOR_ARRAYS:
+            batch = self._by_choices(self._route, positions, epoch)
+            if batch is not None:
+                return batch
+        return [self._sample(position, epoch, step=step) for position in positions]
 
     def _by_choices(self, route: _Route, positions: Sequence[int], epoch: int) -> DraftBatch | None:
         """Draw the choices of all samples at once. Return None unless they are discrete, and the images of one size."""
@@ -73,9 +77,11 @@ class BatchPlanner:
         uniforms = first_uniforms(seeds, len(choices))
         chosen = [choose(part).tolist() for choose, part in zip(choices, uniforms, strict=True)]
         drafts = []
-        for position, key in zip(positions, zip([rows[0].size] * len(rows), *chosen, strict=True), strict=True):
+        keys = zip([rows[0].size] * len(rows), *chosen, strict=True)
+        for position, key in zip(positions, keys, strict=True):
             if (planned := self._planned.get(key)) is None:
-                if not isinstance(planned := self._sample(position, epoch), Draft):
+                planned = self._sample(position, epoch)
+                if not isinstance(planned, Draft):
                     return None
                 self._planned[key] = planned
             drafts.append(planned)
@@ -83,6 +89,7 @@ class BatchPlanner:
 
 
 def _find_route(stage: Stage) -> _Route | None:
+    """Return the way of all samples from one source, or None if a stage joins streams or makes its own samples."""
     if isinstance(stage, Rows):
         return _Route(stage)
     if len(stage.parents) != 1 or (route := _find_route(stage.parents[0])) is None:

@@ -40,7 +40,8 @@ def sparse_shards(dataset: SeededDataset, schedule: Schedule) -> frozenset[str]:
             reads[shard.sha256] += (span.stop - span.start) / span.lanes / shard.rows
             places[shard.sha256] = folder, shard
     sparse = {name: places[name] for name, read in reads.items() if read * share <= _MOST_SPARSE_SHARE}
-    has_ranges = {folder: folder.has_ranges(shard) for folder, shard in dict(sparse.values()).items()}
+    one_shard_of = dict(sparse.values())  # so that each folder is asked once
+    has_ranges = {folder: folder.has_ranges(shard) for folder, shard in one_shard_of.items()}
     return frozenset(name for name, (folder, _) in sparse.items() if has_ranges[folder])
 
 
@@ -51,11 +52,13 @@ def spans_of_ranks(dataset: SeededDataset, epoch: int, schedules: Sequence[Sched
     lanes = dataset.stage.lane_count
     if groups := schedules[0].groups:
         everything = [span.widen(groups.window, groups.lanes, dataset.stage.length) for span in everything]
-    read = {count: {phase % count for phase in phases} for count in {span.lanes for span in everything}}
-    spans = (span for span in everything if lanes % span.lanes or span.phase in read[span.lanes])
-    sparse = schedules[0].sparse_shards
-    fetched = (span._replace(files=span.files[-2:-1]) if span.files[-1][1].sha256 in sparse else span for span in spans)
-    return sorted((span for span in fetched if span.files), key=lambda span: span.start)
+    phases_by_lanes = {count: {phase % count for phase in phases} for count in {span.lanes for span in everything}}
+    spans = []
+    for span in everything:
+        if lanes % span.lanes or span.phase in phases_by_lanes[span.lanes]:
+            is_sparse = _checksum(span) in schedules[0].sparse_shards
+            spans.append(span._replace(files=span.files[-2:-1]) if is_sparse else span)
+    return sorted((span for span in spans if span.files), key=lambda span: span.start)
 
 
 def check_cache(dataset: SeededDataset, schedule: Schedule) -> None:
@@ -91,13 +94,18 @@ def _most_open(spans: list[ShardSpan]) -> tuple[int, int]:
     most = (0, 0)
     changes = [(span.start, 1, span) for span in spans] + [(span.stop, -1, span) for span in spans]
     for _, change, span in sorted(changes, key=lambda event: event[:2]):
-        was_open = users[name := span.files[-1][1].sha256] > 0
+        name = _checksum(span)
+        was_open = users[name] > 0
         users[name] += change
         nbytes += ((users[name] > 0) - was_open) * _bytes(span)
         if not users[name]:
             del users[name]
         most = max(most[0], len(users)), max(most[1], nbytes)
     return most
+
+
+def _checksum(span: ShardSpan) -> str:
+    return span.files[-1][1].sha256
 
 
 def _cache(span: ShardSpan) -> Cache:

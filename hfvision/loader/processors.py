@@ -18,6 +18,8 @@ from hfvision.transforms.history import History
 from hfvision.window import Size
 
 _PROBE_SIDE = 32
+_SAMPLES = 32
+_NO_LIMIT = 100  # times the short side; some processors demand a longest edge
 _known: dict[tuple[type, str, int], "PixelMap"] = {}
 
 
@@ -54,10 +56,8 @@ def pixel_map(processor: Any, channels: int) -> PixelMap:
         gains = (torch.stack(lit) - shifts) / 255
         taken = gains.abs().argmax(dim=0)
         scales = gains.gather(0, taken[None])[0]
-        if (
-            not torch.allclose(torch.from_numpy(mixed)[taken] * scales + shifts, of_mixed, atol=1e-3)
-            or not scales.all()
-        ):
+        expected = torch.from_numpy(mixed)[taken] * scales + shifts
+        if not torch.allclose(expected, of_mixed, atol=1e-3) or not scales.all():
             raise ValueError(f"{type(processor).__name__} does more than scale each channel. Call it on the images.")
         _known[key] = PixelMap(taken.tolist(), scales.tolist(), shifts.tolist())
     return _known[key]
@@ -81,10 +81,6 @@ def _process(processor: Any, color: np.ndarray, size: Size) -> torch.Tensor:
     if not torch.is_tensor(values) or values.ndim < 4 or values.shape[:-3].numel() != 1:
         raise ValueError(f"{type(processor).__name__} cuts images into parts for its model. Call it on the images.")
     return values.reshape(values.shape[-3:])
-
-
-_SAMPLES = 32
-_NO_LIMIT = 100  # times the short side; some processors demand a longest edge
 
 
 def resizing_as(processor: Any, stream: Stream[Any]) -> Any:
@@ -128,11 +124,11 @@ def _candidates(items: list[Item[Any]]) -> Iterator[tuple[dict[str, Any], list[I
     """Yield settings that may describe the items, the most exact first, each with the items that it must reproduce."""
     histories = [History.of(item) for item in items]
     sizes = np.array([item.size for item in items])
-    extremes = [
-        items[number] for number in (np.argmin(sizes[:, 0] / sizes[:, 1]), np.argmax(sizes[:, 0] / sizes[:, 1]))
-    ]
+    aspects = sizes[:, 0] / sizes[:, 1]
+    extremes = [items[aspects.argmin()], items[aspects.argmax()]]
+    shows_whole_images = all(history.shows_whole_image for history in histories)
     scales = np.array([_scale(history) for history in histories])
-    if np.allclose(scales, 1) and all(history.shows_whole_image for history in histories):
+    if np.allclose(scales, 1) and shows_whole_images:
         yield {"do_resize": False}, extremes
     if (sizes != sizes[0]).any():
         short = int(sizes.min(axis=1).max())
@@ -146,7 +142,7 @@ def _candidates(items: list[Item[Any]]) -> Iterator[tuple[dict[str, Any], list[I
     height, width = sizes[0].tolist()
     fixed = {"height": height, "width": width}
     scaled = scales[:, None] * [history.original_size for history in histories]
-    if not all(history.shows_whole_image for history in histories):
+    if not shows_whole_images:
         if np.allclose((scaled / (height, width)).max(axis=1), 1, atol=0.01):
             yield {"size": {"max_height": height, "max_width": width}, "do_pad": True, "pad_size": fixed}, extremes
         if np.ptp(scaled.min(axis=1)) <= 2 and (scaled >= (height - 1, width - 1)).all():

@@ -28,15 +28,17 @@ class Samples:
         return self.digests_with(self.classes)
 
     def digests_with(self, classes: tuple[str, ...]) -> tuple[str, str]:
-        identity, details, found = self._identity
+        """Return the digests that the samples would have with these classes."""
+        identity, details, found_classes = self._identity
         # Black and white masks had no classes in earlier releases, whose states must stay readable.
-        return digest([() if classes in found else classes, identity]), digest(details) if details else ""
+        counted = () if classes in found_classes else classes
+        return digest([counted, identity]), digest(details) if details else ""
 
     @cached_property
     def _identity(self) -> tuple[list[Any], list[Any], list[Any]]:
         stage = self.dataset.stage
-        found = [getattr(getattr(leaf, "source", None), "found_classes", ()) for leaf in sources(stage)]
-        return self.dataset.identity, identity_details(stage), found
+        found_classes = [getattr(getattr(leaf, "source", None), "found_classes", ()) for leaf in sources(stage)]
+        return self.dataset.identity, identity_details(stage), found_classes
 
     @property
     def mix(self) -> Mixed | None:
@@ -57,13 +59,14 @@ class Samples:
 
 
 class Rest(NamedTuple):
-    """What was left of an epoch when something changed: the positions of `samples` from `start` on.
+    """What was left of an epoch when something changed.
 
-    Its steps are numbered from `first_step`, so that the last has the number that it has in any other epoch.
+    Its steps are numbered from `first_step`, so that the last has the number that it has in any other epoch. Step 0
+    would begin at the position `offset` of `samples`.
     """
 
     samples: Samples
-    start: int
+    offset: int
     first_step: int
     group_size: int
 
@@ -86,24 +89,28 @@ class Run:
         """The steps of a whole epoch."""
         return self.count_steps(self.samples.dataset.stage.length)
 
+    def samples_of(self, is_in_rest: bool) -> Samples:
+        return self.rest.samples if self.rest and is_in_rest else self.samples
+
     def steps_before(self, place: Place) -> int:
         return place.epoch * self.steps + place.step if place.total is None else place.total
 
     def state(self, place: Place) -> State:
         rest = self.rest if place.is_in_rest else None
-        samples = rest.samples if rest else self.samples
+        samples = self.samples_of(place.is_in_rest)
+        stream, details = samples.digests
         mix = samples.mix
         return State(
-            ORDER_VERSION,
-            samples.digests[0],
-            str(samples.dataset.seed),
-            self.step_size,
-            place.epoch,
-            place.step,
-            samples.digests[1],
-            self.group_by,
-            place.repeats,
-            offset=rest.start - rest.first_step * self.step_size if rest else 0,
+            order_version=ORDER_VERSION,
+            stream=stream,
+            seed=str(samples.dataset.seed),
+            global_batch_size=self.step_size,
+            epoch=place.epoch,
+            step=place.step,
+            details=details,
+            group_by=self.group_by,
+            repeats=place.repeats,
+            offset=rest.offset if rest else 0,
             steps=self.steps_before(place),
             group_size=rest.group_size if rest and self.group_by else 0,
             shards=_shard_counts(samples.dataset.stage),
@@ -124,29 +131,29 @@ class Run:
             raise ValueError(f"The state is from a Loader with group_by={state.group_by or None!r}. Give that.")
         total = state.epoch * self.steps + state.step if state.steps is None else state.steps
         place = Place(state.epoch, 0, state.repeats, total)
-        samples = current = self.samples
-        is_changed = saved.digests != current.digests
-        if (mix := current.mix) and (saved_mix := saved.mix):
-            if is_changed:
+        samples = self.samples  # of the whole epochs, while `saved` are those of this one
+        if (mix := samples.mix) and (saved_mix := saved.mix):
+            if saved.digests != samples.digests:
                 if state.position and self.group_by:
                     raise ValueError(
                         "With group_by, a mix can change only between epochs. Make it as it was until then."
                     )
                 left = min(left, mix.length) if state.position else mix.length
-                saved = current.with_mix(_changed_mix(mix, saved_mix, state.position, place.cycle, left))
+                saved = samples.with_mix(_changed_mix(mix, saved_mix, state.position, place.cycle, left))
             samples = saved
-        elif not state.position:
-            saved = current
         run = replace(self, samples=samples, rest=None)
         if not state.position:
             return run, place
-        if not (steps := self.count_steps(left)):  # only a last step was left, which drop_last now leaves out
+        steps_left = self.count_steps(left)
+        if not steps_left:  # only a last step was left, which drop_last now leaves out
             return run, Place(state.epoch + 1, total=total)
-        start = saved.dataset.stage.length - left
-        rest = Rest(saved, start, self.steps - steps, state.group_size or state.global_batch_size)
-        if saved is samples and (start, rest.group_size) == (rest.first_step * self.step_size, self.step_size):
-            return run, place._replace(step=rest.first_step)
-        return replace(run, rest=rest), place._replace(step=rest.first_step, is_in_rest=True)
+        first_step = self.steps - steps_left
+        offset = saved.dataset.stage.length - left - first_step * self.step_size
+        group_size = state.group_size or state.global_batch_size
+        if saved is samples and offset == 0 and group_size == self.step_size:
+            return run, place._replace(step=first_step)
+        rest = Rest(saved, offset, first_step, group_size)
+        return replace(run, rest=rest), place._replace(step=first_step, is_in_rest=True)
 
 
 def _saved_samples(current: Samples, state: State) -> Samples:
@@ -170,14 +177,18 @@ def _saved_samples(current: Samples, state: State) -> Samples:
 
 
 def _earlier_versions(current: Samples, state: State) -> Iterator[Samples]:
+    """Yield the samples as they are, and as they may have been before appends and with the state's weights."""
     yield current
     stage = current.dataset.stage
     leaves = _appendable(stage)
-    # A state of a release does not tell its shards, but those of one source can be tried.
-    guessed = [[count] for count in leaves[0].appends] if len(leaves) == 1 else []
-    for counts in [state.shards] if state.shards or state.shares else guessed:
-        mix = current.mix
-        if len(counts) != len(leaves) or (earlier := _before_appends(mix or stage, counts, is_mix=bool(mix))) is None:
+    mix = current.mix
+    if state.shards or state.shares:
+        candidates = [state.shards]
+    else:  # a state of an earlier release does not tell its shards, but those of one source can be tried
+        candidates = [[count] for count in leaves[0].appends] if len(leaves) == 1 else []
+    for counts in candidates:
+        earlier = _before_appends(mix or stage, counts, is_mix=bool(mix)) if len(counts) == len(leaves) else None
+        if earlier is None:
             return
         if mix is None:
             yield current.with_stage(earlier)
@@ -219,12 +230,10 @@ def _changed_mix(mix: Mixed, saved: Mixed, position: int, cycle: int, rest: int)
 
 
 def _save_mix(mix: ResumedMix) -> SavedMix:
-    remainders = [
-        SavedRemainder(
-            cycle, start, f"{sum(1 << index - start for index in used):x}", list(map(_shard_counts, earlier))
-        )
-        for cycle, start, used, earlier in mix.remainders
-    ]
+    remainders = []
+    for cycle, start, used, earlier in mix.remainders:
+        bits = sum(1 << (index - start) for index in used)
+        remainders.append(SavedRemainder(cycle, start, f"{bits:x}", [_shard_counts(stage) for stage in earlier]))
     return SavedMix(mix.first_cycle, mix.rest, remainders)
 
 

@@ -67,7 +67,8 @@ def stacked_images(batch: DraftBatch, canvas: Size) -> PendingArray | None:
         known.get(id(draft)) or known.setdefault(id(draft), _find_plan(size, draft.operations))
         for draft in batch.drafts
     ]
-    if len(shapes := {plan.shape for plan in plans}) > 1 or (shape := shapes.pop())[:2] != canvas:
+    shape = plans[0].shape
+    if len({plan.shape for plan in plans}) > 1 or shape[:2] != canvas:
         return None
     return PendingArray((len(rows), *shape), np.dtype(np.uint8), partial(_render, cache, rows, plans))
 
@@ -89,7 +90,9 @@ def _fingerprint(operation: Operation) -> Hashable:
 
 def _make_plan(size: Size, operations: Sequence[Operation]) -> _Plan:
     source = Raster()
-    source.size, source.channels, source.dtype = size, 3, np.dtype(np.uint8)
+    source.size = size
+    source.channels = 3
+    source.dtype = np.dtype(np.uint8)
     image = with_operations(source, operations)
     plan = _Plan(operations, image.shape)
     if image.channels != 3:
@@ -100,8 +103,7 @@ def _make_plan(size: Size, operations: Sequence[Operation]) -> _Plan:
     for command in arrays.commands:
         if command["source"] >= 0:
             command["window"] = arrays.sources[command["source"]].window
-    tables = arrays.commands, arrays.clips, arrays.colors
-    return _Plan(operations, image.shape, *(table.tobytes() for table in tables))
+    return _Plan(operations, image.shape, arrays.commands.tobytes(), arrays.clips.tobytes(), arrays.colors.tobytes())
 
 
 def _render(cache: KeepingCache, rows: Sequence[StoredRow], plans: Sequence[_Plan], images: np.ndarray) -> None:
@@ -127,15 +129,17 @@ def _write(image: Raster, out: np.ndarray, key: str) -> None:
 def _join_plans(plans: Sequence[_Plan], pixels: np.ndarray) -> Plans:
     """Join the plans of a batch. Their one source is the (B, H, W, 3) `pixels`, one image below the other."""
     *_, all_commands, all_clips, all_colors = zip(*plans, strict=True)
-    commands, counts = _join_records(all_commands, COMMAND)
-    commands["image"] = images = np.arange(len(plans)).repeat(counts)
+    commands, command_counts = _join_records(all_commands, COMMAND)
+    clips, clip_counts = _join_records(all_clips, CLIP_RECT)
+    colors, color_counts = _join_records(all_colors, COLOR)
+    commands["image"] = images = np.arange(len(plans)).repeat(command_counts)
     commands["window"][:, 0] += images * pixels.shape[1]
-    stretches = {"clip": _join_records(all_clips, CLIP_RECT), "color": _join_records(all_colors, COLOR)}
-    for name, (_, part) in stretches.items():
-        for end in ("first", "last"):
-            commands[f"{end}_{name}"] += (part.cumsum() - part)[images]
+    for name, counts in (("clip", clip_counts), ("color", color_counts)):
+        offsets = (counts.cumsum() - counts)[images]
+        commands[f"first_{name}"] += offsets
+        commands[f"last_{name}"] += offsets
     stack = ArrayRaster(pixels.reshape(-1, *pixels.shape[2:]))
-    return Plans([RenderSource(stack, Window.whole(stack.size))], commands, stretches["clip"][0], stretches["color"][0])
+    return Plans([RenderSource(stack, Window.whole(stack.size))], commands, clips, colors)
 
 
 def _join_records(parts: Sequence[bytes], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:

@@ -13,20 +13,13 @@ import numpy as np
 import torch
 
 from hfvision import timing
-from hfvision.loader.batch_maker import PackedBatch
+from hfvision.loader.batch_maker import HostBatch, PackedBatch
 from hfvision.loader.collate import PackedMasks, assemble, to_tensors
 from hfvision.loader.device import Normalization, moved
 from hfvision.render.gpu.packing import GpuPlans
 
 _BATCHES_AHEAD = 2
 _SECONDS_TO_STOP = 1
-
-
-class HostBatch(NamedTuple):
-    """A batch in host memory."""
-
-    packed: PackedBatch
-    buffer: np.ndarray
 
 
 class _Sent(NamedTuple):

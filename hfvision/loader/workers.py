@@ -20,7 +20,7 @@ import torch.utils.data
 
 from hfvision import timing
 from hfvision.kernel_cache import KernelServer, ParentLink, has_compiled_since, load_cached_kernels
-from hfvision.loader.batch_maker import BatchJob, BatchMaker, PackedBatch
+from hfvision.loader.batch_maker import BatchJob, BatchMaker, HostBatch, PackedBatch
 from hfvision.parallel import no_opencv_threads
 from hfvision.streams.shared_memory import SharedSlots
 from hfvision.utils import keep_freed_memory, no_garbage_collection
@@ -142,7 +142,8 @@ _forking: list[_Fork] = []
 
 def _before_fork() -> None:
     if pools := list(_pools):
-        _forking.append(fork := _Fork())
+        fork = _Fork()
+        _forking.append(fork)
         for pool in pools:
             pool.keep_for(fork)
 
@@ -214,6 +215,7 @@ class Workers:
             in_flight = (count * prefetch_factor + BATCHES_AHEAD) * batch_size
             for image_cache in shared.caches:
                 image_cache.allow_in_flight(in_flight * shared.sample_bytes)
+        self.maker = maker
         self._pool = SlotPool(count * prefetch_factor, device)
         self._dispatcher = _Dispatcher(self._pool)
         self._processes: set[multiprocessing.process.BaseProcess] = set()
@@ -228,7 +230,7 @@ class Workers:
             **dataloader_options,
         )
 
-    def run(self, jobs: Iterable[BatchJob]) -> Iterator[tuple[PackedBatch, np.ndarray]]:
+    def run(self, jobs: Iterable[BatchJob]) -> Iterator[HostBatch]:
         """Return the batches of `jobs`, in their order. The workers have started when this returns."""
         self._dispatcher.jobs = jobs
         context = self._dataloader.multiprocessing_context or multiprocessing
@@ -249,9 +251,9 @@ class Workers:
                 raise
             raise pickle.PicklingError(
                 "Workers that are not forked get the stream and any batch_transform pickled, and a part of it cannot "
-                f"be: {error}. Write a "
-                "lambda or an inner function as a function at the top level of a module, with functools.partial for "
-                "its arguments. Or use num_workers=0 or, on Linux, multiprocessing_context='fork'."
+                f"be: {error}. Write a lambda or an inner function as a function at the top level of a module, with "
+                "functools.partial for its arguments. Or use num_workers=0 or, on Linux, "
+                "multiprocessing_context='fork'."
             ) from error
         if server:
             server.start()
@@ -262,11 +264,11 @@ class Workers:
         """Tell whether they can serve another pass. One may have been killed in the meantime."""
         return all(process.is_alive() for process in self._processes)
 
-    def _received(self, results: Iterator[tuple[int, bytes]]) -> Iterator[tuple[PackedBatch, np.ndarray]]:
+    def _received(self, results: Iterator[tuple[int, bytes]]) -> Iterator[HostBatch]:
         try:
             for slot, pickled in iter(partial(_next_result, results), None):
                 packed = pickle.loads(pickled)
-                yield packed, self._pool.receive(slot, packed.nbytes)
+                yield HostBatch(packed, self._pool.receive(slot, packed.nbytes))
         except Exception as error:
             # The workers end with the last reference. Left to the garbage collector, that takes 5 s for each.
             traceback.clear_frames(error.__traceback__)

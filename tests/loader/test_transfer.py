@@ -14,10 +14,10 @@ from hfvision import Loader
 from hfvision import transforms as T
 from hfvision.loader import device as devices
 from hfvision.loader import transfer
-from hfvision.loader.batch_maker import PackedBatch
+from hfvision.loader.batch_maker import HostBatch, PackedBatch
 from hfvision.loader.collate import sample_fields, write_pending
 from hfvision.loader.device import Normalization
-from hfvision.loader.transfer import HostBatch, Transfer
+from hfvision.loader.transfer import Transfer
 from hfvision.loader.workers import PinnedSlots
 from hfvision.streams.shared_memory import SharedSlots
 from tests.support.batches import AUGMENT, keys, steps
