@@ -33,6 +33,7 @@ _MAX_TUPLES = 60_000  # one for each name of a file, in some protocols
 
 
 def read(count: Literal[10, 100], files: FileTree) -> Contents:
+    """Read the batches of the binary version or, if there are none, of the Python one."""
     batches = _BATCHES[count]
     columns = _COLUMNS[count]
     suffix = ".bin" if files.named(*(f"{name}.bin" for names in batches.values() for name in names)) else ""

@@ -21,9 +21,9 @@ from hfvision.formats.common.objects import (
     Coordinate,
     ObjectFields,
     check_outline,
+    detection_features,
     instance_objects,
     object_column,
-    object_columns,
 )
 from hfvision.formats.common.parsers import read_text
 from hfvision.formats.common.records import Contents
@@ -106,7 +106,7 @@ def read(
         splits[split] = report.read_each(found, make_sample, kind="no_annotation")
     columns = {"semantic": Image()}
     if "instance" in kinds:
-        columns |= {"instance": Image()} | object_columns(_RULES.classes, mask_fields())
+        columns |= {"instance": Image()} | detection_features(_RULES.classes, mask_fields())
     if "polygon" in kinds:
         columns["polygons"] = {"label": List(Value("string")), "points": List(List(Value("float64")))}
     if "color" in kinds:

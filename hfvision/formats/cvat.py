@@ -50,6 +50,7 @@ _KINDS: dict[str, ShapeKind] = {"polygon": "polygon", "polyline": "line", "point
 
 
 def _parse(document: Document, *, every: Every = 1, frame_codec: FrameCodec = "jpeg") -> list[Annotation]:
+    """Read the images and the tracks of one export, and list its labels."""
     if (root := read_xml(document.file, limits.TEXT)).tag != "annotations":
         raise DataError(f"{document.file} starts with <{root.tag}>, not <annotations>. Export it as CVAT 1.1.")
     export = _Export(document, root)
@@ -58,7 +59,8 @@ def _parse(document: Document, *, every: Every = 1, frame_codec: FrameCodec = "j
     for label in root.findall("meta/*/labels/label"):
         document.listed.bones += _read_skeleton(label.findtext("svg") or "")
         if not label.findtext("parent"):
-            name, kind = plain_name(label.findtext("name")), label.findtext("type")
+            name = plain_name(label.findtext("name"))
+            kind = label.findtext("type")
             if kind != "tag":
                 document.listed.classes.append(name)
             if kind == "tag" or name in tags:
@@ -140,24 +142,26 @@ class _Export:
     def join_videos(self, annotations: list[Annotation], every: int) -> list[Annotation]:
         """Name the video of each frame, and keep every `every`th frame of it once. CVAT's jobs overlap."""
         kept = []
-        by_task: dict[str, dict[int, Annotation]] = defaultdict(dict)
+        by_task = defaultdict(list)
         for entry in annotations:
-            if type(entry.attributes.get("frame")) is int:  # an attribute of a tag is text
-                by_task[entry.attributes["video"]][entry.attributes["frame"]] = entry
+            if type(frame := entry.attributes.get("frame")) is int:  # an attribute of a tag is text
+                by_task[entry.attributes["video"], entry.split].append((frame, entry))
             else:
                 kept.append(entry)
         job = self._span if self._is_job else None
-        for task_id, frames in by_task.items():
-            video = self._find_video(task_id, frames)
-            video.frames |= {frame: (entry, job) for frame, entry in frames.items() if frame not in video.frames}
+        for (task_id, _), frames in by_task.items():
+            video = self._find_video(task_id, dict(frames))
+            earlier = dict(video.frames)
+            video.frames |= {frame: (entry, job) for frame, entry in frames if frame not in earlier}
             start = next(iter(video.frames))
             step = every * (math.gcd(*(frame - start for frame in video.frames)) or 1)
-            for frame, entry in frames.items():
-                first, first_job = video.frames[frame]
+            for frame, entry in frames:
+                first, first_job = earlier.get(frame, (entry, job))
                 if job and first_job and job != first_job:
                     message = f"{entry.place} is left out, since the job of {first.place} has that frame too."
                     self._report.warning("left_out", entry.place, message, "overlap")
                 elif (frame - start) % step == 0:
+                    # With the first image of the frame, the driver sees that it is annotated twice.
                     attributes = {**entry.attributes, "video": video.name}
                     key = entry.key and f"{video.name}/{entry.key}"
                     kept.append(entry._replace(image=first.image, attributes=attributes, key=key))
@@ -178,6 +182,7 @@ class _Export:
         return video
 
     def _read_subset(self, subset: str, tracks: list[Element], codec: FrameCodec) -> list[Annotation]:
+        """Return an annotation for each of a subset's frames in which the shapes of all tracks are known."""
         frames = self._find_frames(subset, tracks, codec)
         spans = self._task_spans()
         task_of: dict[int, str] = {}
@@ -221,9 +226,8 @@ class _Export:
 
     def _find_frames(self, subset: str, tracks: list[Element], codec: FrameCodec) -> dict[int, File]:
         """Return a subset's frames by number: images such as frame_000000.png, or else those of the video."""
-        images = [
-            (int(found[1]), image) for image in self._document.images.files if (found := _FRAME.fullmatch(image.stem))
-        ]
+        named = ((_FRAME.fullmatch(image.stem), image) for image in self._document.images.files)
+        images = [(int(found[1]), image) for found, image in named if found]
         texts = (shape.get("frame", "") for track in tracks for shape in track if images and not _is_outside(shape))
         shown = (self._find_frame(subset, whole_number(text, self._file)) for text in texts if text)
         span = self._span

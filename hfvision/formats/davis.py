@@ -42,12 +42,12 @@ class _Meta(msgspec.Struct):
 
 
 def read(files: FileTree, *, ann_dir: str | None = None, every: Every = 1) -> Contents:
+    """Read each video's annotated frames, with an object for each track in their masks."""
     folders = numbered_frames(image_files(files))
     by_lower = {folder.lower(): frames for folder, frames in folders.items()}
     within = "" if ann_dir is None else f"{files.folder_option('ann_dir', ann_dir).path}/"
-    places = [
-        found for folder in folders if f"{folder}/".startswith(within) and (found := _MASK_FOLDER.fullmatch(folder))
-    ]
+    inside = (folder for folder in folders if f"{folder}/".startswith(within))
+    places = list(filter(None, map(_MASK_FOLDER.fullmatch, inside)))
     if not places:
         raise DataError(f"{files.root} holds no masks such as Annotations/VIDEO/00000.png. Check data_dir.")
     metas = {file.folder: read_json(file, _Meta) for file in files.named("meta.json")}

@@ -27,7 +27,7 @@ from hfvision.formats.common.extra_fields import ExtraFields
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, Listing, by_text, excerpt, has_all
 from hfvision.formats.common.images import RowImage, Sample, encode_png, image_contents, image_files
-from hfvision.formats.common.objects import box_object, is_crowd, object_column, object_columns
+from hfvision.formats.common.objects import box_object, detection_features, is_crowd, object_column
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.splits import PathOption, group_by_split, split_of
 from hfvision.formats.common.vectors import (
@@ -113,7 +113,7 @@ def read(
     entries = [sample(image) for image in images if image in scenes]
     samples = group_by_split(entries, lambda entry: entry.image, "Put each scene into a split's folder.", files.report)
     if not is_semantic:
-        features = object_columns(given, mask_fields() | extras.features)
+        features = detection_features(given, mask_fields() | extras.features)
         return image_contents(files, with_classes("detection", given), samples, features)
     if len(with_background) > IGNORE_INDEX:
         raise DataError(f"{files.root} has {len(given)} classes, and its masks hold 254. Check class_property.")
@@ -261,8 +261,10 @@ class _Rows:
             if not len(shapes):
                 continue
             _, points, starts = shapely.to_ragged_array(shapes, include_z=False)
+            ring_starts = starts[0].tolist()
+            polygon_starts = starts[1].tolist()
             # Without a multipolygon among them, each shape is one polygon.
-            ring_starts, polygon_starts, shape_starts, *_ = *(at.tolist() for at in starts), range(len(shapes) + 1)
+            shape_starts = starts[2].tolist() if len(starts) > 2 else range(len(shapes) + 1)
             measures = zip(positions.tolist(), shapely.bounds(shapes).tolist(), shapely.area(shapes), strict=True)
             for number, (position, bounds, area) in enumerate(measures):
                 polygons = range(shape_starts[number], shape_starts[number + 1])

@@ -102,9 +102,8 @@ def _find_image(document: Document, parsed: _LabelMeFile) -> File:
     name = file.stem + (File(base_name, "", 0, file.changed).suffix or ".png")
     path, location = (text.removesuffix(file.name) + name for text in (file.path, file.location))
     decoded_bytes = len(parsed.image_data) * 3 // 4
-    return replace(
-        file, path=path, location=location, size=decoded_bytes, member=Derived(partial(_embedded_image, file))
-    )
+    member = Derived(partial(_embedded_image, file))
+    return replace(file, path=path, location=location, size=decoded_bytes, member=member)
 
 
 def _read_shape(place: Location, given: Any, report: Reporter) -> Shape:

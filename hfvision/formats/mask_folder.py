@@ -60,6 +60,7 @@ def read_masks(
     rasters: Rasters = None,
     raster_kinds: dict[str, RasterRole] | None = None,
 ) -> Contents:
+    """Read images with semantic masks. What the options leave open about their values, the first masks tell."""
     names = given_classes(files, classes, "class_names.txt", "classes.txt", "label_names.txt")
     if not names:
         names, listed_colors = _read_class_tables(files)
@@ -109,9 +110,11 @@ def _join_further_masks(pairs: FilePairs) -> FilePairs:
 def _union(files: list[File]) -> bytes:
     """Return a PNG of what any of these masks shows. They must have one size and one value beside 0."""
     planes = [mask_values(MaskPixels(read_mask(file).with_white_as_255()), file) for file in files]
-    if len({plane.shape for plane in planes}) > 1 or np.count_nonzero(np.unique(planes)) > 1:
-        problem = f"{' and '.join(map(str, files))} are masks of one image, with several classes or sizes"
-        raise DataError(f"{problem}. Paint them into one mask.")
+    subject = f"{' and '.join(map(str, files))} are masks of one image"
+    if len({plane.shape for plane in planes}) > 1:
+        raise DataError(f"{subject}, but differ in size. Bring them to the size of the image.")
+    if np.count_nonzero(np.unique(planes)) > 1:
+        raise DataError(f"{subject}, and have several classes. Paint them into one mask.")
     return encode_png(np.max(planes, axis=0))
 
 

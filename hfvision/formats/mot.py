@@ -38,6 +38,7 @@ _COLUMNS_OF_2015 = 10  # the last three are a place in the world
 def read(
     files: FileTree, *, classes: ClassesOption = None, every: Every = 1, frame_codec: FrameCodec = "jpeg"
 ) -> Contents:
+    """Read the annotated frames of each sequence that has a gt.txt."""
     if not (truths := files.named("gt.txt")):
         raise DataError(f"{files.root} holds no gt.txt. Give each sequence a folder with gt/gt.txt and img1.")
     listed = {read_class_names(file, files.report) for file in files.named("labels.txt")}
@@ -97,6 +98,7 @@ def _stated_size(info: File | None, count: int) -> Size | None:
 def _read_rows(
     truth: File, frames: Mapping[int, File], names: Sequence[str]
 ) -> dict[int, list[tuple[Line, ObjectFields]]]:
+    """Parse a gt.txt into the objects of each frame, each with its line."""
     if 0 in frames:
         raise DataError(f"{frames[0]} is numbered from 0, but {truth} counts frames from 1. Rename the frames.")
     rows = defaultdict(list)

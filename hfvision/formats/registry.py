@@ -143,7 +143,8 @@ def _objects_of(record: Record) -> dict[str, Any]:
 
 
 def _has_same_boxes(kept: Record, other: Record) -> bool:
-    first, second = _objects_of(kept), _objects_of(other)
+    first = _objects_of(kept)
+    second = _objects_of(other)
     if "bbox" not in first or "bbox" not in second or (second.keys() - first.keys()) & {"rle", "keypoints", "corners"}:
         return False
     return len(first["bbox"]) == len(second["bbox"]) and np.allclose(first["bbox"], second["bbox"], atol=2)
@@ -308,6 +309,7 @@ class SourceDataset:
         return error
 
     def _parse(self) -> Contents:
+        """Read the files, account for those that the reader has left, and take held-out images from train."""
         files = self.find_files()
         warn_of_unread_images(files)  # at once, since it may explain why the reader finds nothing
         options = self.declaration.reader_options(self.options)
@@ -326,6 +328,7 @@ class SourceDataset:
         return without_leaks(contents, self.report)
 
     def _arrange_splits(self, contents: Contents) -> Contents:
+        """Put the splits in order, without those that are empty or were not chosen."""
         splits = {name: contents.splits[name] for name in in_order(contents.splits) if contents.splits[name]}
         self.all_splits = splits
         if self.shuffled and "video" not in contents.features:  # frames are decoded, and read as clips, in order

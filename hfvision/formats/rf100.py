@@ -21,7 +21,7 @@ from hfvision.formats.common.downloads import HUB, Download
 from hfvision.formats.common.file import Derived, File
 from hfvision.formats.common.file_tree import FileTree, ImageOptions, by_text
 from hfvision.formats.common.images import image_row
-from hfvision.formats.common.objects import box_object, object_column, object_columns
+from hfvision.formats.common.objects import box_object, detection_features, object_column
 from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Location, Reporter
 from hfvision.formats.common.splits import USUAL_SPLITS, group_by_split, split_of
@@ -61,7 +61,7 @@ def read(files: FileTree, *, dataset: str | None = None) -> Contents:
     parts = group_by_split(named, str, "Rename it.", files.report)
     splits = {split: [record for file in parts[split] for record in records(file)] for split in parts}
     metainfo = with_classes("detection", classes, category_ids=tuple(ids))
-    return Contents(image_features(**object_columns(classes, {})), metainfo, splits)
+    return Contents(image_features(**detection_features(classes, {})), metainfo, splits)
 
 
 def _select_dataset(found: list[File], dataset: str | None) -> list[File]:

@@ -15,7 +15,7 @@ from hfvision.formats.common.declaration import Declaration
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree, Fit, by_text
 from hfvision.formats.common.images import RowImage, Sample, image_contents, image_files
-from hfvision.formats.common.objects import box_object, object_column, object_columns
+from hfvision.formats.common.objects import box_object, detection_features, object_column
 from hfvision.formats.common.pairs import find_pairs, plain_stems
 from hfvision.formats.common.parsers import read_json
 from hfvision.formats.common.records import Contents
@@ -53,7 +53,9 @@ def read(files: FileTree, *, image_dir: PathOption = None, ann_dir: PathOption =
         split: [Sample(image, partial(_read_columns, file), annotation=file) for image, file, _ in found if file]
         for split, found in pairs.annotated_splits().items()
     }
-    return image_contents(files, with_classes("detection", [ONE_CLASS]), splits, object_columns([ONE_CLASS], _FIELDS))
+    return image_contents(
+        files, with_classes("detection", [ONE_CLASS]), splits, detection_features([ONE_CLASS], _FIELDS)
+    )
 
 
 def _read_columns(file: File, image: RowImage) -> Row:

@@ -46,6 +46,7 @@ class _Project(msgspec.Struct, rename={"attributes": "_via_attributes"}):
 
 
 def _parse(document: Document, *, label_field: str | None = None) -> Iterator[Annotation]:
+    """Read the entries of an export or a project. Without any region, their answers are the images' tags."""
     entries = _read_table(document) if document.file.suffix == ".csv" else _read_entries(document)
     regions = [region for _, entry in entries for region in entry.regions]
     answered = [region.region_attributes for region in regions] or [entry.file_attributes for _, entry in entries]
@@ -119,9 +120,8 @@ def _are_keys_classes(answered: list[dict[str, Any]]) -> bool:
     """Tell whether people have made an attribute for each class: each region has just one, with one value."""
     pairs = {(name, str(value)) for attributes in answered for name, value in attributes.items()}
     names = {name.lower() for name, _ in pairs}
-    return (
-        all(len(given) == 1 for given in answered) and len(pairs) == len(names) > 1 and names.isdisjoint(_USUAL_FIELDS)
-    )
+    has_one_each = all(len(given) == 1 for given in answered)
+    return has_one_each and len(pairs) == len(names) > 1 and names.isdisjoint(_USUAL_FIELDS)
 
 
 def _check_other_files(document: Document, has_classes: bool) -> None:

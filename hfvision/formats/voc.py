@@ -29,7 +29,7 @@ from hfvision.formats.common.file_tree import FileTree, Fit, by_paths, by_text
 from hfvision.formats.common.images import RowImage, Sample, encode_png, image_contents, image_files
 from hfvision.formats.common.mask_files import read_mask
 from hfvision.formats.common.masks import MaskRules, mask_values, semantic_contents
-from hfvision.formats.common.objects import ObjectFields, instance_objects, object_column, object_columns
+from hfvision.formats.common.objects import ObjectFields, detection_features, instance_objects, object_column
 from hfvision.formats.common.pairs import Pair, Stems, find_pairs, fold_name, match_files, path_parts, plain_stems
 from hfvision.formats.common.parsers import number, read_lines, read_xml, stated_size, whole_number
 from hfvision.formats.common.records import Contents
@@ -338,7 +338,7 @@ def read_segmentation(
 
     samples = {split: [to_sample(image, mask) for image, mask, _ in pairs if mask] for split, pairs in splits.items()}
     columns = {"image_id": Value("int64"), "semantic": Image(), "instance": Image()}
-    return image_contents(files, rules.metainfo(), samples, columns | object_columns(rules.classes, mask_fields()))
+    return image_contents(files, rules.metainfo(), samples, columns | detection_features(rules.classes, mask_fields()))
 
 
 def read_context(files: FileTree, *, num_classes: Literal[59, 60] = 59) -> Contents:

@@ -26,8 +26,8 @@ from hfvision.formats.common.objects import (
     box_object,
     box_ring,
     check_outline,
+    detection_features,
     object_column,
-    object_columns,
     ring_object,
     sides_by_name,
     visibilities,
@@ -397,6 +397,7 @@ def read(
     image_dir: PathOption = None,
     ann_dir: PathOption = None,
 ) -> Contents:
+    """Read the images and their label files. Only the kind of the rows is found now, and each is parsed later."""
     report = files.report
     config = _find_config(files, ann_file)
     names = _find_classes(files, config, classes)
@@ -420,7 +421,7 @@ def read(
         split: [Sample(p.image, partial(parser.columns, p.annotation), annotation=p.annotation) for p in found]
         for split, found in splits.items()
     }
-    return image_contents(files, metainfo, samples, object_columns(names, parser.fields))
+    return image_contents(files, metainfo, samples, detection_features(names, parser.fields))
 
 
 def _find_classes(files: FileTree, config: _YoloConfig | None, classes: ClassesOption) -> tuple[str, ...]:

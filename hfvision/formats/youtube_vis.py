@@ -55,6 +55,7 @@ class _Document(msgspec.Struct):
 
 
 def read(files: FileTree, *, ann_file: PathOption = None, every: Every = 1) -> Contents:
+    """Read the frames of the videos that the JSON files have tracks for."""
     usual = (file for file in files if file.suffix == ".json" and has_all(excerpt(file), _MARK))
     found = files.annotation_files(ann_file, usual, lambda file: files.split_of(file.path))
     if not (documents := {file: read_json(file, _Document, limits.COCO_JSON) for file in found}):
@@ -111,6 +112,7 @@ def _check_tracks(tracks: Sequence[_Track], video: _Video, labels: Mapping[int, 
 def _objects_of(
     tracks: Sequence[_Track], labels: Mapping[int, int], file: File, frame: int, image: RowImage
 ) -> Iterator[ObjectFields]:
+    """Yield the object of each track that the frame shows. A missing box is measured from the mask."""
     for track in tracks:
         try:
             mask = parse_segmentation(track.segmentations[frame], image.size)

@@ -78,7 +78,15 @@ def test_a_column_that_never_repeats_is_a_class_only_on_request(root):
 
 
 @pytest.mark.parametrize("table", ["splits.csv", "metadata.csv"])
-@pytest.mark.parametrize(("column", "cells"), [("split", ("train", "test")), ("is_test", (0, 1))])
+@pytest.mark.parametrize(
+    ("column", "cells"),
+    [
+        ("split", ("train", "test")),
+        ("is_test", (0, 1)),
+        ("set", ("train", "test")),
+        ("split,note", ("train,x", "test,y")),
+    ],
+)
 def test_a_table_of_splits_splits_the_folders_of_classes(root, table, column, cells):
     photos(root, "hen/a.jpg", "hen/b.jpg", "owl/c.jpg")
     save(root / table, f"file_name,{column}\nhen/a.jpg,{cells[0]}\nhen/b.jpg,{cells[1]}\nowl/c.jpg,{cells[0]}")
@@ -87,7 +95,7 @@ def test_a_table_of_splits_splits_the_folders_of_classes(root, table, column, ce
 
 def test_a_table_of_splits_alone_or_beside_one_of_labels(root):
     photos(root)
-    save(root / "splits.csv", "filename,split\na.jpg,val\nb.jpg,train")
+    save(root / "splits.csv", "filename,subset\na.jpg,val\nb.jpg,train")
     assert names(root) == {"train": [[]], "validation": [[]]}
     save(root / "kinds.csv", "filename,kind\na.jpg,owl\nb.jpg,hen")
     assert names(root) == {"train": [["hen"]], "validation": [["owl"]]}

@@ -335,3 +335,12 @@ def test_davis_has_lists_void_and_frames_without_masks(tmp_path):
     assert item.key == "boat/00000.jpg"
     assert (item.target.extras["source_track_id"].tolist(), item.target.iscrowd.tolist()) == ([2, -1], [0, 1])
     assert np.array_equal(item.target.masks[0], blocks([0, 1, 0]))
+
+
+def test_cvat_subsets_keep_their_frames_of_one_number(tmp_path):
+    for seed, subset in enumerate(("train", "val")):
+        photo(tmp_path / f"data/images/{subset}/frame_000000.png", seed)
+    tracks = "".join(f'<track id="0" subset="{name}" label="owl">{cvat_box(0)}</track>' for name in ("train", "val"))
+    save(tmp_path / "data/annotations.xml", f"<annotations>{tracks}</annotations>")
+    train = read("cvat", tmp_path)
+    assert not np.array_equal(train[0].image, hfvision.stream(tmp_path / "out", "validation")[0].image)

@@ -65,7 +65,8 @@ class StoredMask(NamedTuple):
         left, top, right, bottom = patch.window.xyxy
         if isinstance(shape, Polygons):
             points = np.concatenate(shape.rings)
-            (left, top), (right, bottom) = points.min(axis=0).tolist(), points.max(axis=0).tolist()
+            left, top = points.min(axis=0).tolist()
+            right, bottom = points.max(axis=0).tolist()
         return (left, top, right - left, bottom - top), float(np.count_nonzero(patch.pixels))
 
 
@@ -338,9 +339,8 @@ def _has_segmentation(annotation: Annotation) -> bool:
 
 
 def _report_absent_masks(split: CocoFile) -> None:
-    without_mask = [
-        n for n, a in enumerate(split.annotations) if not _has_segmentation(a) and a.category_id is not None
-    ]
+    objects = ((number, found) for number, found in enumerate(split.annotations) if found.category_id is not None)
+    without_mask = [number for number, annotation in objects if not _has_segmentation(annotation)]
     if without_mask and len(without_mask) == len(split.annotations):
         message = f"{split.file} has no segmentation, so there are no masks. For boxes, use coco_detection."
         split.report.error("no_annotation", split.file, message, whole_file=True)

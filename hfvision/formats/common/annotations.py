@@ -27,9 +27,9 @@ from hfvision.formats.common.objects import (
     ObjectFields,
     box_object,
     check_outline,
+    detection_features,
     is_crowd,
     object_column,
-    object_columns,
     ring_object,
     sides_by_name,
 )
@@ -135,6 +135,7 @@ def join_poses(shapes: Sequence[Shape]) -> list[Shape]:
 
 
 def _as_part(shape: Shape, group: list[Shape]) -> Shape:
+    """Return a point or a skeleton as a part of the object of its group. Any other shape stays as it is."""
     if shape.kind not in ("point", "pose"):
         return shape
     owners = [other.label for other in group if other.kind not in ("point", "dots", "pose")]
@@ -373,7 +374,7 @@ def shape_contents(
         skeleton = dict.fromkeys((slots[start], slots[end]) for start, end in bones if {start, end} <= slots.keys())
         facts |= {"keypoint_names": keypoints, "skeleton": tuple(skeleton), **sides_by_name(keypoints)}
     metainfo = with_classes("rotated_detection" if is_rotated else "detection", classes, **facts)
-    features = object_columns(classes, fields | extras.features) | tags | image_extras.features
+    features = detection_features(classes, fields | extras.features) | tags | image_extras.features
     return image_contents(files, metainfo, files.report.read_splits(splits, sample, attrgetter("place")), features)
 
 

@@ -18,7 +18,7 @@ from hfvision.formats.common.file_tree import FileTree
 from hfvision.formats.common.images import Sample, fixed_columns, image_contents
 from hfvision.formats.common.item_rows import ItemRows, spool_row
 from hfvision.formats.common.masks import MaskRules, mask_sample
-from hfvision.formats.common.objects import box_object, object_column, object_columns
+from hfvision.formats.common.objects import box_object, detection_features, object_column
 from hfvision.formats.common.records import Contents, Record
 from hfvision.formats.common.report import Location, Reporter
 from hfvision.formats.common.splits import is_split_name
@@ -101,6 +101,7 @@ class SampleReader:
     def _from_dicts(
         self, files: FileTree, samples: Iterable[Any], classes: ClassesOption, palette: Palette
     ) -> Contents:
+        """Make a dataset of dicts that name their images' files."""
         placed = ((f"Sample {number} of {self._name}", sample) for number, sample in enumerate(samples))
         given = {place: _parse_sample(sample, place) for place, sample in placed}
         kinds = {kind for sample in given.values() for kind in _KINDS if getattr(sample, kind) is not None}
@@ -128,7 +129,7 @@ class SampleReader:
                     made = Sample(image, fixed_columns(**{kind: label if kind == "label" else sample.captions or []}))
                 splits[standard_name(sample.split)].append(made)
         metainfo, columns = {
-            "boxes": (with_classes("detection", names, palette or ()), object_columns(names, {})),
+            "boxes": (with_classes("detection", names, palette or ()), detection_features(names, {})),
             "semantic": (rules.metainfo(), {"semantic": Image()}),
             "label": (with_classes("classification", names, palette or ()), {"label": ClassLabel(names=list(names))}),
             "captions": (with_classes("captioning", ()), {"captions": List(Value("string"))}),

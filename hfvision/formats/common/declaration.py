@@ -61,9 +61,8 @@ class Declaration:
     def option_types(self) -> dict[str, Any]:
         functions = filter(None, (self.read, getattr(self.read, "parse", None)))
         parameters = [p for one in functions for p in inspect.signature(one, eval_str=True).parameters.values()]
-        return {
-            p.name: Any if p.annotation is p.empty else p.annotation for p in parameters if p.kind is p.KEYWORD_ONLY
-        }
+        options = (parameter for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY)
+        return {option.name: Any if option.annotation is option.empty else option.annotation for option in options}
 
     def reader_options(self, options: Options) -> dict[str, Any]:
         """Return the options that the reader accepts."""

@@ -171,9 +171,8 @@ class DocumentFormat:
         return has_all(text, self.mark) if isinstance(self.mark, str) else self.mark(text)
 
     def _sniff(self, listing: Listing) -> Fit:
-        return Fit.FORMAT.when(
-            any(self._fits(text) for suffix in self.suffixes for _, text in listing.excerpts(suffix))
-        )
+        texts = (text for suffix in self.suffixes for _, text in listing.excerpts(suffix))
+        return Fit.FORMAT.when(any(map(self._fits, texts)))
 
     def _find_documents(
         self, files: FileTree, ann_file: PathOption, image_names: Collection[str], takes_any: bool

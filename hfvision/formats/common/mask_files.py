@@ -20,7 +20,8 @@ from hfvision.formats.common.file import File
 from hfvision.formats.common.images import RowImage
 
 VALUES = 2**16
-_BLACK, _WHITE = (0, 0, 0), (255, 255, 255)
+_BLACK = (0, 0, 0)
+_WHITE = (255, 255, 255)
 _MOST_MASK_VALUES = 32
 _LARGEST_PROBED = 2**24  # bytes, and pixels
 _GROUND_SLACK = 0.51  # pixels, since tools differ on whether a position is that of a corner or of a centre
@@ -116,6 +117,7 @@ def _decode_plain_tiff(data: bytes, name: str) -> MaskPixels | None:
 
 
 def _decode_picture(data: bytes, name: str, brightness: bool) -> MaskPixels:
+    """Decode a picture with Pillow. Refuse one whose values would not come out as they were meant."""
     orientation = read_header(data, name).orientation
     with open_image(data) as picture:
         if "A" in picture.getbands() and _hides_in_alpha(picture):

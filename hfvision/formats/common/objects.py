@@ -86,7 +86,7 @@ def object_column(objects: Iterable[ObjectFields], fields: Iterable[str] = ()) -
     return {"objects": {field: [values[field] for values in numbered] for field in (*_FIELDS, *fields)}}
 
 
-def object_columns(classes: Sequence[str], fields: Mapping[str, Any]) -> dict[str, Any]:
+def detection_features(classes: Sequence[str], fields: Mapping[str, Any]) -> dict[str, Any]:
     """Return the features of `image_id` and of `objects`, which have the usual fields and `fields`."""
     return {"image_id": Value("int64"), "objects": object_features(classes, fields=fields)}
 

@@ -143,7 +143,7 @@ def explain_json_errors(file: File, data: bytes, advice: str = "") -> Iterator[N
 
 def _describe_json_error(error: Exception, data: bytes) -> str:
     if isinstance(error, RecursionError):
-        return "it is nested too deeply"
+        return f"it is nested too deeply ({error})"
     if data.startswith(UTF16_MARKS):
         return "it is in UTF-16"
     if not (position := re.search(r"\(byte (\d+)\)", str(error))):

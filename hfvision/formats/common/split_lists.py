@@ -41,9 +41,8 @@ class PairFinder:
 
     def read_list(self, lines: Iterable[Line], report: Reporter, split: str | None) -> dict[Line, Pair]:
         """Return the pair that each line of a split's list names."""
-        return dict(
-            report.read_each(lines, lambda line: (line, self.find(line.text, line, split)), kind="missing_image")
-        )
+        found = report.read_each(lines, lambda line: (line, self.find(line.text, line, split)), kind="missing_image")
+        return dict(found)
 
     def candidates(self, name: str, near: str) -> list[Pair]:
         """Return the pairs whose paths share the longest end with `name`, first taken as a path from `near`."""

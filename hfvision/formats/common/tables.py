@@ -112,6 +112,7 @@ class Table:
         return ((Line(self.file, number, ""), row) for number, row in enumerate(rows, 1))
 
     def _find_header(self, expected: Collection[str], fewest: int) -> None:
+        """Find the line at which a CSV file's table starts, and its delimiter."""
         lines = enumerate(stream_lines(self._source, self._limit), 1)
         early = dict(islice(((number, line) for number, line in lines if header_cells(line)), _TITLE_LINES + 1))
         first = 1

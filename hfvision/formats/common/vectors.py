@@ -236,6 +236,7 @@ class SceneFinder:
         return found
 
     def parts(self, layer: Layer, split: str | None) -> Iterator[tuple[File, Part]]:
+        """Yield each image that the layer has shapes on, with those shapes. Report the shapes that lie on none."""
         import shapely
 
         has_shape = ~(shapely.is_missing(layer.geometries) | shapely.is_empty(layer.geometries))

@@ -21,7 +21,7 @@ from hfvision.errors import DataError
 from hfvision.formats.common.file import Derived, File
 from hfvision.formats.common.file_tree import FileTree
 from hfvision.formats.common.images import RowImage, Sample, encode_png, image_contents
-from hfvision.formats.common.objects import ObjectFields, object_column, object_columns
+from hfvision.formats.common.objects import ObjectFields, detection_features, object_column
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.splits import group_by_split
@@ -98,6 +98,7 @@ class _Decoder:
         self._start()
 
     def frame(self, number: int) -> Any:
+        """Decode the frame of that number, and seek only if that is quicker than going on."""
         times = self._video.times
         keyframes = self._video.keyframes
         key = keyframes[found - 1] if (found := bisect_right(keyframes, number)) else 0
@@ -197,7 +198,7 @@ class TrackedFrames:
     def contents(self, classes: Sequence[str], **facts: Any) -> Contents:
         remedy = "Put each video into the folder of a split."
         splits = group_by_split(self._samples, lambda sample: sample.image, remedy, self._files.report)
-        columns = object_columns(classes, self._fields) | {"video": Value("string"), "frame": Value("int64")}
+        columns = detection_features(classes, self._fields) | {"video": Value("string"), "frame": Value("int64")}
         return image_contents(self._files, with_classes("detection", classes, **facts), splits, columns)
 
 

@@ -92,16 +92,25 @@ class _LabelTable:
         roles = find_roles(self.header, chosen, file)
         self._names = roles.get("image") or ("id" if "id" in self.header else None)
         self._labels = "label" if self._is_one_hot else roles.get("label")
-        self.has_splits = any(name == "split" or SPLIT_FLAG.fullmatch(name) for name in self.header)
         self.are_captions = is_last_resort and not self._labels and "caption" in roles
-        self._is_guessed = False
         if self.are_captions:
             self._labels = roles["caption"]
-        if is_last_resort and len(columns := list(filter(None, self.header))) == 2:
+        columns = list(filter(None, self.header))
+        is_pair = len(columns) == 2
+        self.has_splits = any(name == "split" or SPLIT_FLAG.fullmatch(name) for name in columns)
+        self.has_splits |= is_pair and not self._labels and self._has_only_split_words()
+        self._needs_no_labels = split in ("test", "unlabeled") or (self.has_splits and (is_pair or not is_last_resort))
+        self._is_guessed = is_last_resort and is_pair and not self._labels and not self.has_splits
+        if is_last_resort and is_pair:
             self._names = self._names or columns[0]
-            if not self._labels and not self.has_splits:
-                self._labels = next(name for name in columns[::-1] if name != self._names)
-                self._is_guessed = True
+        if self._is_guessed:
+            self._labels = next(name for name in columns[::-1] if name != self._names)
+
+    def _has_only_split_words(self) -> bool:
+        """Tell whether the last column has words such as train and test, and nothing else."""
+        rows = ((line, list(row.values())) for line, row in self._table) if self.is_typed else self._table.ragged_rows()
+        splits = {split_of(str(cells[-1]), alone=True) for _, cells in rows if cells}
+        return len(splits) > 1 and None not in splits
 
     @property
     def has_labels(self) -> bool:
@@ -111,10 +120,6 @@ class _LabelTable:
     def is_complete(self) -> bool:
         """Whether it has the columns that its split needs."""
         return self._names is not None and (self.has_labels or self._needs_no_labels)
-
-    @property
-    def _needs_no_labels(self) -> bool:
-        return self.split in ("test", "unlabeled") or (self.has_splits and len(list(filter(None, self.header))) == 2)
 
     @cached_property
     def classes(self) -> dict[int, str]:
@@ -128,13 +133,13 @@ class _LabelTable:
             return self._report.read_each(self._table.ragged_rows(), self._from_one_hot, lambda row: row[0])
         if self._is_automl:
             return [(line, name_cells(self.header, cells)) for line, cells in self._table.without_header()]
-        for option, column in (("file_column", self._names), ("label_column", self._labels)):
-            if not column and (option == "file_column" or not self._needs_no_labels):
-                usual = "file_name" if option == "file_column" else "label"
-                raise DataError(
-                    f"{self.file} has no column {usual!r}. Name one with {option}. {choices('', self.header)}"
-                )
-            self._table.has(column or "")  # raises if it is there twice
+        known = choices("", self.header)
+        if not self._names:
+            raise DataError(f"{self.file} has no column 'file_name'. Name one with file_column. {known}")
+        if not self.is_complete:
+            raise DataError(f"{self.file} has no column 'label'. Name one with label_column. {known}")
+        for column in (self._names, self._labels or ""):
+            self._table.has(column)  # raises if it is there twice
         return list(self._table)
 
     def _check_label_column(self, rows: list[tuple[Line, TableRow]], column: str) -> None:
@@ -211,19 +216,7 @@ def from_tables(
     """Label and split the images by the tables. Return None if no table does either."""
     report = files.report
     is_named = bool(ann_file or options.label_column)
-    usual = [file for file in files if _TABLE_NAMES.fullmatch(file.name)]
-    if not usual and (is_named or options.file_column or not has_class_folders):
-        usual = [file for file in files if file.suffix in (".csv", ".tsv") and "submission" not in file.stem.lower()]
-    usual += [file for file in files if re.fullmatch(r"(\w+_)?splits?\.csv", file.name.lower()) and file not in usual]
-    found = files.annotation_files(ann_file, usual, split_of_file)
-    tables = [_LabelTable(files, file, found[file], options, is_named or not has_class_folders) for file in found]
-    if not (is_named or options.file_column):  # a table of an unusual name must show that it has labels
-        unfit = [table for table in tables if not (table.is_complete or _TABLE_NAMES.fullmatch(table.file.name))]
-        report.accounted -= {table.file.location for table in unfit}
-        tables = [table for table in tables if table not in unfit]
-    if not tables and (options.file_column or options.label_column):
-        option = "file_column" if options.file_column else "label_column"
-        raise DataError(f"{option} is given, but {files.root} holds no CSV file. Name the table with ann_file.")
+    tables = _find_tables(files, ann_file, options, has_class_folders)
     has_labels = any(table.has_labels for table in tables)
     has_splits = any(table.has_splits and table.is_complete for table in tables)
     if not (is_named or has_labels or has_splits or (tables and not has_class_folders)):
@@ -249,10 +242,30 @@ def from_tables(
     report.account_for(*seen)
     if not any(entry.split for entry in entries):
         warn_if_merged({_folder(entry.image, entry.tags) for entry in entries}, files.root, report)
-    remedy = "Name a file for each split with ann_file."
-    splits = group_by_split(((entry.split, entry) for entry in entries), lambda entry: entry.image, remedy, report)
     flags = map(plain_name, options.label_column) if isinstance(options.label_column, list) else ()
-    return Labelled(splits, {*flags, *(name for table in tables for name in table.classes.values())}, are_captions)
+    listed = {*flags, *(name for table in tables for name in table.classes.values())}
+    return Labelled(_group(entries, report), listed, are_captions)
+
+
+def _find_tables(
+    files: FileTree, ann_file: PathOption, options: TableOptions, has_class_folders: bool
+) -> list[_LabelTable]:
+    """Open the tables that the user names, or else those with a usual name, or else any that has labels."""
+    is_named = bool(ann_file or options.label_column)
+    usual = [file for file in files if _TABLE_NAMES.fullmatch(file.name)]
+    if not usual and (is_named or options.file_column or not has_class_folders):
+        usual = [file for file in files if file.suffix in (".csv", ".tsv") and "submission" not in file.stem.lower()]
+    usual += [file for file in files if re.fullmatch(r"(\w+_)?splits?\.csv", file.name.lower()) and file not in usual]
+    found = files.annotation_files(ann_file, usual, split_of_file)
+    tables = [_LabelTable(files, file, found[file], options, is_named or not has_class_folders) for file in found]
+    if not (is_named or options.file_column):  # a table of an unusual name must show that it has labels
+        unfit = [table for table in tables if not (table.is_complete or _TABLE_NAMES.fullmatch(table.file.name))]
+        files.report.accounted -= {table.file.location for table in unfit}
+        tables = [table for table in tables if table not in unfit]
+    if not tables and (options.file_column or options.label_column):
+        option = "file_column" if options.file_column else "label_column"
+        raise DataError(f"{option} is given, but {files.root} holds no CSV file. Name the table with ann_file.")
+    return tables
 
 
 def _merge_rows(entries: list[Annotation]) -> list[Annotation]:
@@ -263,6 +276,11 @@ def _merge_rows(entries: list[Annotation]) -> list[Annotation]:
         if first is not entry:
             merged[entry.split, entry.image] = first._replace(tags=(*first.tags, *entry.tags))
     return list(merged.values())
+
+
+def _group(entries: list[Annotation], report: Reporter) -> dict[str, list[Annotation]]:
+    remedy = "Name a file for each split with ann_file."
+    return group_by_split(((entry.split, entry) for entry in entries), attrgetter("image"), remedy, report)
 
 
 def _without_side_tables(tables: list[_LabelTable], report: Reporter) -> list[_LabelTable]:
@@ -353,6 +371,7 @@ def find_lists(files: FileTree, ann_file: PathOption) -> dict[File, str | None]:
 def from_lists(
     lists: dict[File, str | None], images: list[File], options: TableOptions, report: Reporter
 ) -> dict[str, list[Annotation]]:
+    """Label and split the images by lists whose lines have a path and labels."""
     finder = PairFinder.of_images(images)
     seen = dict[File, Line]()
     with_label_first = {file for file in lists if _has_label_first(file, images)}
@@ -370,8 +389,7 @@ def from_lists(
     lines = (line for file in lists for line in read_lines(file) if not _HEADER.fullmatch(line.text))
     entries = report.read_each(lines, read)
     report.account_for(*lists, *seen)
-    remedy = "Name a file for each split with ann_file."
-    return group_by_split(((entry.split, entry) for entry in entries), lambda entry: entry.image, remedy, report)
+    return _group(entries, report)
 
 
 def _line_labels(text: str, options: TableOptions, line: Line) -> tuple[str, ...]:
