@@ -216,7 +216,7 @@ def _before_appends(stage: Stage, counts: Sequence[int], is_mix: bool = False) -
         if tuple(parents) == node.parents:
             return node
         has_weights = isinstance(node, Mixed) and node.weights is not None and not (is_mix and node is stage)
-        return None if has_weights or len(parents) < len(node.parents) else node.over_first_blocks(parents)
+        return None if has_weights or len(parents) < len(node.parents) else node.with_parents(parents)
 
     return cut(stage)
 

@@ -1,6 +1,6 @@
 """The light recipe on each route into training, with hfvision's transforms and with albumentations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +30,7 @@ def routes(data_dir: Path | None, folder: Path, samples: int, workers: int) -> c
 
     augment, theirs = transforms(LIGHT), albumentations_steps(LIGHT)
     epoch = partial(contenders.peer_epoch, batch_size=BATCH_SIZE, workers=workers, collate=_collate_rows)
+    our_epoch = partial(_collated_epoch, workers=workers)
     encoded = datasets.Image(decode=False)
     their_table = table.cast_column("image", encoded).with_transform(partial(_albumentations_rows, theirs))
     their_streamed = streamed.cast_column("image", encoded).map(partial(_albumentations_row, theirs))
@@ -41,21 +42,21 @@ def routes(data_dir: Path | None, folder: Path, samples: int, workers: int) -> c
             contenders.our_epoch(stream.map(augment), BATCH_SIZE, workers),
             contenders.our_epoch(stream.map(T.FromAlbumentations(theirs)), BATCH_SIZE, workers),
         ),
-        # Like the mapped datasets, it has no seek tables.
+        # Like the mapped Dataset, it has no seek tables.
         "Loader on the Dataset": (
             contenders.our_epoch(hfvision.stream(table).map(augment), BATCH_SIZE, workers),
             contenders.our_epoch(hfvision.stream(table).map(T.FromAlbumentations(theirs)), BATCH_SIZE, workers),
         ),
-        "Dataset": (epoch(mapped_table), epoch(their_table)),
-        "IterableDataset": (epoch(mapped_streamed), epoch(their_streamed)),
+        "Dataset": (our_epoch(mapped_table), epoch(their_table)),
+        "IterableDataset": (our_epoch(mapped_streamed), epoch(their_streamed)),
         # A Dataset has one format or one transform, so albumentations' rows become tensors as they are collated.
-        "Dataset, torch": (epoch(mapped_table.with_format("torch")), epoch(their_table)),
+        "Dataset, torch": (our_epoch(mapped_table.with_format("torch")), epoch(their_table)),
         "IterableDataset, torch": (
-            epoch(mapped_streamed.with_format("torch")),
+            our_epoch(mapped_streamed.with_format("torch")),
             epoch(their_streamed.with_format("torch")),
         ),
         "webdataset_stage": (
-            epoch(contenders.tar_samples(tar).compose(hfvision.webdataset_stage(augment)), collate=_collate_items),
+            our_epoch(contenders.tar_samples(tar).compose(hfvision.webdataset_stage(augment))),
             epoch(their_samples, collate=contenders.collate_boxes),
         ),
     }
@@ -89,6 +90,7 @@ def _channels_last(image: object) -> torch.Tensor:
     return (pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels).to(torch.uint8)
 
 
-def _collate_items(items: Sequence[hfvision.Item]) -> tuple:
-    batch = hfvision.collate(items)
-    return batch.images, [target["boxes"].numpy() for target in batch.targets]
+def _collated_epoch(samples: Iterable, workers: int) -> contenders.Epoch:
+    """A stock DataLoader with `hfvision.collate`."""
+    epoch = contenders.peer_epoch(samples, BATCH_SIZE, workers, hfvision.collate)
+    return lambda: ((batch.images, [target["boxes"] for target in batch.targets]) for batch in epoch())

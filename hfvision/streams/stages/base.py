@@ -169,10 +169,6 @@ class Stage:
         """Put the same step over other parents."""
         return self if parents[0] is self.parent else replace(self, parent=parents[0])  # type: ignore[type-var]
 
-    def over_first_blocks(self, parents: Sequence["Stage"]) -> "Stage":
-        """Put the stage over its parents as they were before an append."""
-        return self.with_parents(parents)
-
     @property
     def identity(self) -> list[Any]:
         """Plain values that tell this stage's samples and their order from any other's. Saved states rely on them."""
