@@ -48,6 +48,7 @@ _NESTED_COLUMNS = ("objects", "annotations", *ROLES["bbox"])
 _KNOWN_COLUMNS = {*_NESTED_COLUMNS, *chain(*(ROLES[role] for role in ROLES.keys() - {"label", "caption", "angle"}))}
 _NESTED = re.compile(r"\A(\{|\[\s*[\[({])")
 _NO_CLASS_COLUMN = re.compile(r"num_\w+|\w+_count|area|score|confidence|is_?crowd")
+_NUMBER_OR_FLAG = re.compile(r"[-+\d.,e%]*|true|false|yes|no|nan?|n/a", re.IGNORECASE)
 _FEWEST_KNOWN_COLUMNS = 2  # of a header; a row may have a class such as "box"
 _FOUR_CORNERS = ("x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4")
 _BOX_FORMS: tuple[tuple[tuple[str, ...], BoxFormat | None], ...] = (
@@ -324,7 +325,9 @@ def _with_decimal_points(rows: _Rows, layout: _Layout) -> _Rows:
 
 def _check_label_column(document: Document, layout: _Layout, rows: _Rows, others: list[str], is_certain: bool) -> None:
     """Refuse a table in which no column, or more than one, may give the classes."""
-    others = [name for name in others if not _NO_CLASS_COLUMN.fullmatch(name)]
+    measures = filter(_NO_CLASS_COLUMN.fullmatch, others)
+    numeric = {name for name in measures if all(_NUMBER_OR_FLAG.fullmatch(cell_text(row, name)) for _, row in rows)}
+    others = [name for name in others if name not in numeric]
     if not layout.label and others and len(document.classes) != 1:
         raise DataError(
             f"{document.file} has no known column of classes. If it is among {', '.join(others)}, name it, as in "

@@ -38,7 +38,7 @@ class _Entry(msgspec.Struct):
 
 
 class _Attribute(msgspec.Struct):
-    options: dict[str, str] = {}
+    options: dict[str, str] | list[Any] = {}
 
 
 class _Project(msgspec.Struct, rename={"attributes": "_via_attributes"}):
@@ -142,9 +142,10 @@ def _option_titles(document: Document) -> dict[str | None, dict[str, str]]:
         for file in document.files:
             if file.suffix == ".json" and has_all(excerpt(file), '"_via_settings"'):
                 for name, attribute in chain(*(kind.items() for kind in read_json(file, _Project).attributes.values())):
-                    titles[name] |= {
-                        key: title for key, title in attribute.options.items() if key.isdecimal() and title
-                    }
+                    options = attribute.options if isinstance(attribute.options, dict) else {}
+                    numbered = {key: title for key, title in options.items() if key.isdecimal() and title}
+                    if len(set(numbered.values())) == len(numbered):  # or two classes would become one
+                        titles[name] |= numbered
     return document.shared["titles"]
 
 

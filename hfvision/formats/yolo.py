@@ -268,6 +268,11 @@ def _make_parser(
             if has_last_column:
                 are_whole &= all(number(line.text.split()[-1], line).is_integer() for line in lines)
                 longer.append(lines[0])
+    if not (label_type or points) and len(by_count) == 1 and min(by_count) > 5 and (shape := _likely_keypoints(files)):
+        raise DataError(
+            f"{next(iter(by_count.values()))} and the other rows look like a box with keypoints. Add a data.yaml with "
+            f"kpt_shape: {shape}, or give label_type='polygon' if they are outlines."
+        )
     if longer:
         parser = replace(parser, last_column="track_id" if are_whole else "score")
         message = (
@@ -278,6 +283,26 @@ def _make_parser(
     if not (label_type or points) and set(by_count) == {8} and _are_turned_boxes(files):
         return replace(parser, label_type="oriented")
     return parser if label_type or points else replace(parser, label_type=_detect_label_type(by_count, report))
+
+
+def _likely_keypoints(files: list[File]) -> list[int] | None:
+    """Return the count of keypoints and the numbers for each, if all rows look like a box that is followed by those."""
+    try:
+        rows = np.array([line.text.split()[1:] for file in files for line in read_label_lines(file)], float)
+    except ValueError:  # reported when its row is read
+        return None
+    centres = rows[:, None, :2]
+    sides = rows[:, 2:4]
+    rest = rows[:, 4:]
+    if rest.shape[1] % 3 == 0 and np.isin(rest[:, 2::3], (0, 1, 2)).all() and rest[:, 2::3].any():
+        return [rest.shape[1] // 3, 3]
+    if rest.shape[1] <= 4 or rest.shape[1] % 2:
+        return None
+    points = rest.reshape(len(rows), -1, 2)
+    offsets = np.where(points.any(axis=2, keepdims=True), points - centres, 0)  # 0, 0 is a missing point
+    are_inside = (np.abs(offsets) <= 0.55 * sides[:, None]).all(axis=(1, 2))
+    are_spread = (np.ptp(offsets, axis=1) >= 0.4 * sides).all(axis=1) & (offsets.min(axis=1) < 0).all(axis=1)
+    return [points.shape[1], 2] if (are_inside & are_spread).mean() > 0.8 else None
 
 
 def _are_turned_boxes(files: list[File]) -> bool:

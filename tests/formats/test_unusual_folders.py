@@ -413,3 +413,99 @@ def test_many_rows_of_parallelograms_are_turned_boxes(root):
     save(root / "labels/a.txt", "\n".join([*rows, "0 0.1 0.1 0.5 0.2 0.6 0.9 0.2 0.4"]))
     with pytest.raises(DataError, match="oriented boxes or polygons"):
         built("auto", root)
+
+
+@pytest.mark.parametrize("table", ["image,label\n{}.jpg,{}", "image,label,xmin,ymin,xmax,ymax\n{}.jpg,{},4,6,20,18"])
+@pytest.mark.parametrize(
+    ("listed", "labels", "expected"),
+    [
+        ("owl\nhen\nemu", [0, 2], ["owl", "emu"]),
+        ("owl\nhen\nemu", [3, 1, 2], ["emu", "owl", "hen"]),
+        ("1 owl\n2 hen\n3 emu", [2, 1], ["2 hen", "1 owl"]),
+        ("owl\nhen\nemu", [2, 1], ["2", "1"]),
+    ],
+)
+def test_numbers_take_names_only_where_their_start_shows(root, table, listed, labels, expected):
+    header, row = table.split("\n")
+    photos(root, *(f"images/{number}.jpg" for number in range(len(labels))))
+    save(root / "labels.csv", "\n".join([header, *(row.format(*cells) for cells in enumerate(labels))]))
+    save(root / "classes.txt", listed)
+    assert names(root) == {"train": [[name] for name in expected]}
+
+
+def test_a_table_of_only_test_images_leaves_the_rest_for_training(root):
+    photos(root, "owl/a.jpg", "owl/b.jpg", "hen/c.jpg", "hen/d.jpg")
+    save(root / "metadata.csv", "file_name,split\nowl/b.jpg,test")
+    assert names(root) == {"train": [["hen"], ["hen"], ["owl"]], "test": [["owl"]]}
+
+
+@pytest.mark.parametrize("name", ["No passing for vehicles over 3.5 tons", "0.5", "12 34 56 7", "{"])
+def test_values_that_repeat_are_classes_however_they_look(root, name):
+    photos(root, *(f"images/{number}.jpg" for number in range(4)))
+    save(root / "train.csv", f"image,sign\n0.jpg,{name}\n1.jpg,stop\n2.jpg,stop\n3.jpg,{name}")
+    assert names(root) == {"train": [[name], ["stop"], ["stop"], [name]]}
+
+
+def test_short_texts_that_repeat_are_not_taken_for_captions(root):
+    photos(root, *(f"images/{number}.jpg" for number in range(4)))
+    save(root / "labels.csv", "image,text\n0.jpg,A\n1.jpg,B\n2.jpg,B\n3.jpg,A")
+    with pytest.raises(DataError, match="label_column='text'"):
+        built("auto", root)
+    assert names(root, label_column="text") == {"train": [["A"], ["B"], ["B"], ["A"]]}
+
+
+def test_a_score_of_words_may_be_the_class(root):
+    photos(root)
+    save(root / "boxes.csv", "image,score,xmin,ymin,xmax,ymax\na.jpg,mild,4,6,20,18\nb.jpg,severe,1,2,9,5")
+    with pytest.raises(DataError, match="'label': 'score'"):
+        built("auto", root)
+
+
+@pytest.mark.parametrize(("points", "shape"), [(".3 .3 1 .6 .3 2 .5 .7 0", "3, 3"), (".3 .3 .7 .3 .5 .7", "3, 2")])
+def test_yolo_poses_without_their_shape_are_no_polygons(root, points, shape):
+    photos(root, "images/a.jpg")
+    save(root / "labels/a.txt", f"0 .5 .5 .8 .7 {points}")
+    save(root / "classes.txt", "owl")
+    with pytest.raises(DataError, match=rf"kpt_shape: \[{shape}\]"):
+        built("auto", root)
+
+
+def test_a_transparent_border_is_no_foreground(root):
+    photos(root, "images/a.jpg")
+    mask = np.zeros((HEIGHT, WIDTH, 4), np.uint8)
+    mask[..., 3] = 255
+    mask[:3] = 255, 255, 255, 0
+    mask[8:12, 5:19] = 255
+    png(root / "masks/a.png", mask)
+    (item,) = built("auto", root, threshold=128)[0]["train"]
+    assert np.array_equal(item.target.semantic, mask.min(axis=2) == 255)
+
+
+def test_a_mask_that_is_painted_over_its_photo_is_not_sent_to_a_palette(root, monkeypatch):
+    monkeypatch.setattr("hfvision.formats.common.masks._MOST_COLORS", 50)
+    photos(root, "images/a.jpg")
+    png(root / "masks/a.png", np.random.default_rng(0).integers(256, size=(HEIGHT, WIDTH, 3), dtype=np.uint8))
+    with pytest.raises(DataError, match="colours, so it is a photo"):
+        built("auto", root)
+
+
+def test_a_stray_folder_of_photos_hides_no_images(root):
+    photos(root, "frames/1.jpg", "frames/2.jpg", "photos/setup.jpg")
+    for number in (1, 2):
+        png(root / f"masks/{number}.png", blocks([0, number], (HEIGHT, WIDTH)))
+    streams, told = built("auto", root)
+    assert [item.target.semantic.max() for item in streams["train"]] == [1, 2]
+    assert_told(told, "setup.jpg")
+
+
+def test_faces_with_and_without_a_mask_are_classes(root):
+    photos(root, "mask/0.jpg", "mask/1.jpg", "no_mask/0.jpg", "no_mask/1.jpg")
+    assert names(root) == {"train": [["mask"], ["mask"], ["no_mask"], ["no_mask"]]}
+
+
+def test_prose_that_has_the_name_of_an_image_is_no_annotation(root):
+    photos(root, "owl/image.jpg", "hen/other.jpg")
+    save(root / "about.txt", "Each image shows one bird.")
+    streams, told = built("auto", root)
+    assert streams["train"].metainfo.classes == ("hen", "owl")
+    assert_told(told, "about.txt")

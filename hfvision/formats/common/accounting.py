@@ -110,8 +110,10 @@ def _looks_like_annotations(file: File, stems: Collection[str]) -> bool:
     if file.suffix not in _TEXT_SUFFIXES:
         return file.suffix in _ANNOTATION_SUFFIXES
     text = excerpt(file)
-    names = (word.partition(".")[0] for word in re.findall(r"[\w.-]+", text) if not word.isdecimal())
-    return file.name.partition(".")[0] in stems or bool(_GEOMETRY.search(text)) or any(name in stems for name in names)
+    words = (word.rstrip(".") for word in re.findall(r"[\w.-]+", text) if not word.isdecimal())
+    named = {word for word in words if word.partition(".")[0] in stems}
+    may_be_prose = file.suffix == ".txt" and len(named) == 1 and min(named).isalpha()
+    return file.name.partition(".")[0] in stems or bool(_GEOMETRY.search(text)) or (bool(named) and not may_be_prose)
 
 
 def _find_mask(images: list[File]) -> File | None:

@@ -17,7 +17,7 @@ from hfvision.data.masks import CompactMask, Patch, Polygons, as_patch, run_leng
 from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
-from hfvision.formats.common.class_names import label_finder
+from hfvision.formats.common.class_names import class_numbers, label_finder
 from hfvision.formats.common.extra_fields import ExtraFields
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree
@@ -289,8 +289,11 @@ def tag_labels(splits: Splits) -> set[str]:
 def class_finder(classes: tuple[str, ...], used: Iterable[str]) -> Callable[[str, object], int]:
     """Return a function from a class's name to its label. Names that are all numbers may be labels themselves."""
     label_of = label_finder(classes)
-    are_labels = all(name.isdecimal() and len(name) < 100 for name in used) and not any(map(str.isdecimal, classes))
-    return lambda name, place: label_of(int(name) if are_labels else name, place)
+    names = set(used)
+    if any(map(str.isdecimal, classes)) or not all(name.isdecimal() and len(name) < 100 for name in names):
+        return label_of
+    labels = {number: label for label, number in enumerate(class_numbers(classes, set(map(int, names))))}
+    return lambda name, place: label_of(labels.get(int(name), int(name)), place)
 
 
 def tag_contents(files: FileTree, splits: Splits, classes: tuple[str, ...], multilabel: bool = False) -> Contents:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Annotated
 
 import msgspec
@@ -94,8 +94,24 @@ def given_classes(files: FileTree, classes: ClassesOption, *usual_files: str) ->
 
 
 def names_of_numbers(files: FileTree, used: Collection[str]) -> tuple[str, ...]:
-    """Return the classes in a classes.txt, if the annotations give theirs only as numbers."""
-    return given_classes(files, None, "classes.txt") if used and all(map(str.isdecimal, used)) else ()
+    """Return the classes in a classes.txt, if the annotations give only numbers and show where those begin."""
+    if not used or not all(name.isdecimal() and len(name) < 100 for name in used):
+        return ()
+    classes = given_classes(files, None, "classes.txt")
+    numbers = set(map(int, used))
+    return classes if 0 in numbers or class_numbers(classes, numbers) != list(range(len(classes))) else ()
+
+
+def class_numbers(classes: Sequence[str], used: Collection[int]) -> list[int]:
+    """Return the number by which the annotations call each class.
+
+    It is the one that its name begins with, as in "1 cat". Else they count from 0, unless just those from 1 are used.
+    """
+    stated = [int(found[1]) for name in classes if (found := re.match(r"(\d{1,9})[.:,]?\s+\S", name))]
+    if len(set(stated)) == len(classes) and set(stated).issuperset(used):
+        return stated
+    from_one = list(range(1, len(classes) + 1))
+    return from_one if sorted(used) == from_one else list(range(len(classes)))
 
 
 def by_number(name: str) -> tuple[int, str]:

@@ -120,7 +120,9 @@ def _decode_picture(data: bytes, name: str, brightness: bool) -> MaskPixels:
     """Decode a picture with Pillow. Refuse one whose values would not come out as they were meant."""
     orientation = read_header(data, name).orientation
     with open_image(data) as picture:
-        if "A" in picture.getbands() and _hides_in_alpha(picture):
+        has_alpha = "A" in picture.getbands()
+        shows_something = has_alpha and brightness and _without_transparent(picture).getbbox()
+        if has_alpha and not shows_something and _hides_in_alpha(picture):
             message = f"{name} tells pixels of one colour apart by their transparency, which is not read."
             raise DataError(f"{message} Save the mask as grey or palette PNG.")
         if picture.format == "JPEG" and not brightness:
@@ -130,7 +132,7 @@ def _decode_picture(data: bytes, name: str, brightness: bool) -> MaskPixels:
             )
         if brightness and not picture.mode.startswith(("I", "F")):
             picture.info.pop("transparency", None)  # Pillow would warn that it drops it
-            picture = picture.convert("L")
+            picture = _without_transparent(picture) if has_alpha else picture.convert("L")
         stored = np.asarray(picture.convert("RGB") if len(picture.getbands()) > 1 else picture)
         levels = picture.getpalette() if picture.mode == "P" else None
     values = turn_upright(stored, orientation)
@@ -139,6 +141,11 @@ def _decode_picture(data: bytes, name: str, brightness: bool) -> MaskPixels:
     if palette[:2] in ([_WHITE], [_WHITE, _BLACK]) and max(used, default=0) < 2:  # an optimiser has put white first
         return MaskPixels(1 - values, {1 - index: palette[index] for index in used})
     return MaskPixels(values, {index: palette[index] for index in used})
+
+
+def _without_transparent(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Convert a picture with an alpha band to grey, in which what cannot be seen is black."""
+    return PIL.Image.fromarray(np.asarray(picture.convert("L")) * (np.asarray(picture.getchannel("A")) > 0))
 
 
 def _hides_in_alpha(picture: PIL.Image.Image) -> bool:

@@ -23,6 +23,7 @@ from hfvision.shards.schema import Row
 from hfvision.window import Size
 
 MASKS_PROBED = 10
+_MOST_COLORS = 1000  # that a palette could be asked for
 WHITE_REMEDY = "If white is the foreground, set threshold=128 (--threshold 128); if not, ignore_index=255."
 
 
@@ -40,6 +41,9 @@ def mask_values(mask: MaskPixels, file: File, colors: Mapping[Color, int] | None
         return np.ascontiguousarray(values[..., 0])
     if values.max() == 1 and not colors:
         message = f"{file} has a band of 0 and 1 for each class. Save one band that holds each pixel's class."
+        raise DataError(message).about("mask_value", file)
+    if len(found) > _MOST_COLORS:
+        message = f"{file} has {len(found):,} colours, so it is a photo or was blurred. Export the masks alone, as PNG."
         raise DataError(message).about("mask_value", file)
     strays = [color for color in found if color not in (colors or ())]
     stray = next(filter(any, strays), strays[0])  # black only if nothing else is amiss

@@ -55,7 +55,11 @@ def find_rasters(
         images = _pictures(found, others)
         if not is_named:
             usual = [file for file in images if lies_in(IMAGE_FOLDERS, file)]
-            images = usual or _in_folders(PHOTO_FOLDERS, images) or images
+            photos = _in_folders(PHOTO_FOLDERS, images)
+            if words == MASK_WORDS:  # there they only win over other pictures of their names
+                stems = {file.stem for file in photos}
+                photos += [file for file in images if file.stem not in stems]
+            images = usual or photos or images
         return _without(_IMAGE_WORDS, images) if without_words else _stems_before(images, image_suffix)
 
     def pick_rasters(found: list[File], is_named: bool, without_words: bool) -> Stems:
@@ -72,10 +76,11 @@ def find_rasters(
         if any(pair.annotation for pair in pairs):
             return pairs
     remedy = f"{'Check' if raster_dir else 'Name the two folders with'} {' and '.join(folders)}"
+    for_classes = "If its folders are classes, name image_folder."
     if words != MASK_WORDS:
-        raise DataError(f"No image in {files.root} has a depth map of its name. {remedy}.")
+        raise DataError(f"No image in {files.root} has a depth map of its name. {remedy}. {for_classes}")
     suffixes = "what follows the shared part of the names with img_suffix and seg_map_suffix"
-    raise DataError(f"No image in {files.root} has a mask of its name. {remedy}, and {suffixes}.")
+    raise DataError(f"No image in {files.root} has a mask of its name. {remedy}, and {suffixes}. {for_classes}")
 
 
 def has_rasters(files: FileTree, words: str) -> bool:
@@ -85,6 +90,8 @@ def has_rasters(files: FileTree, words: str) -> bool:
     images = list(set(pictures) - set(rasters))
     if rasters and any(lies_in(IMAGE_FOLDERS, file) for file in images):
         return True
+    if _in_folders(rf"(no|non|not|without|un)[ _-]?({words})(ed)?", images):  # two classes, as of faces
+        return False
     names = {fold_name(name) for file, stem in _without(_IMAGE_WORDS, images).items() for name in (stem, file.stem)}
     paired = sum(bool({fold_name(stem), fold_name(f.stem)} & names) for f, stem in _without(words, rasters).items())
     return 2 * paired >= len(rasters) > 0

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from operator import attrgetter
@@ -17,7 +18,7 @@ from hfvision.formats.common.pairs import fold_name
 from hfvision.formats.common.parsers import SPREADSHEET_ERROR, Line, read_lines, whole_number
 from hfvision.formats.common.report import OptionError, Reporter
 from hfvision.formats.common.split_lists import PairFinder
-from hfvision.formats.common.splits import PathOption, group_by_split, split_of, split_of_file, warn_if_merged
+from hfvision.formats.common.splits import HELD_OUT, PathOption, group_by_split, split_of, split_of_file, warn_if_merged
 from hfvision.formats.common.tables import (
     ROLES,
     SPLIT_FLAG,
@@ -41,6 +42,7 @@ _TABLE_NAMES = re.compile(
 )
 _SHAPES = re.compile(r"\A(\{|\[\s*[\[({])|(\b\d[\d.]*[\s,;]+){3}\d")  # nested lists, or four numbers in a row
 _NO_CLASS = re.compile(r"(\S+\s+){5}|\.(jpe?g|png|bmp|tiff?|npy)$|\A-?\d+\.\d*[1-9]\d*$", re.IGNORECASE)
+_MOST_WORDS_OF_CLASS = 2
 _FEWEST_TO_REPEAT = 50  # rows, among which a class would occur twice
 _IF_A_CLASS = "If that is a class, list it in `classes`."
 _AUTOML_ROW = re.compile(r"\A(?i:(train(ing)?|validat(e|ion)|test|unassigned),)?\w+://[^,\n]+,[^,\n]*$", re.MULTILINE)
@@ -148,11 +150,23 @@ class _LabelTable:
         if not cells and not self._needs_no_labels:
             problem = f"nothing in its column {column!r}" if rows else "no rows"
             raise DataError(f"{self.file} has {problem}. Export it again with its labels, or move it away.")
-        if self._options.label_column or self._options.label_separator or self.are_captions:
+        if self._options.label_column or self._options.label_separator:
             return
-        never_repeats = len({str(value) for _, value in cells}) == len(cells) >= _FEWEST_TO_REPEAT
+        counts = Counter(str(value) for _, value in cells)
+        if self.are_captions:
+            are_short = all(len(text.split()) <= _MOST_WORDS_OF_CLASS for text in counts)
+            if are_short and 1 < len(counts) <= len(cells) / 2 and not column.startswith("caption"):
+                raise DataError(
+                    f"The column {column!r} of {self.file} has a few short texts that repeat. If they are classes, "
+                    f"give label_column={column!r}. If they are captions, name the column caption."
+                )
+            return
+        never_repeats = len(counts) == len(cells) >= _FEWEST_TO_REPEAT
+        mostly_repeats = sum(count == 1 for count in counts.values()) < len(counts) / 2
         for line, value in cells:
             text = "" if isinstance(value, list) else str(value)
+            if mostly_repeats and not isinstance(nested_value(value), list | dict):
+                continue
             if _SHAPES.search(text):
                 looks = "boxes or masks. For boxes, write a table that box_csv reads, with a row for each"
             elif self._is_guessed and (never_repeats or _NO_CLASS.search(text)):
@@ -236,6 +250,10 @@ def from_tables(
     entries = _merge_rows(entries) if options.multilabel or are_captions else entries
     if has_splits and not has_labels:
         tags = {entry.image: entry.tags for entry in all_annotations(from_folders(files, images, report))}
+        if all(entry.split in HELD_OUT for entry in entries):  # the table lists only what is not for training
+            rest = [image for image in tags if image not in seen and split_of(image.folder) not in HELD_OUT]
+            entries += [Annotation(image, image, split="train") for image in rest]
+            report.account_for(*rest)
         entries = [entry._replace(tags=tags.get(entry.image, ())) for entry in entries]
     elif not ann_file and not are_captions and all(table.is_typed for table in tables):
         entries = _name_by_folders(entries) + _beyond_tables(files, images, tables, seen)
