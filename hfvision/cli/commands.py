@@ -21,7 +21,7 @@ from hfvision.cli.common import (
     parse_storage_options,
     plain_messages,
 )
-from hfvision.cli.warm_up import call_all_kernels
+from hfvision.cli.compile import call_all_kernels
 from hfvision.formats.common.report import OnError
 from hfvision.formats.registry import CATALOG
 from hfvision.parallel import Executor

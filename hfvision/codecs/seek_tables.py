@@ -33,7 +33,7 @@ def make_seek_table(data: bytes | memoryview, name: str) -> bytes | None:
     if (header := read_baseline(data)) is None:
         return None
     from hfvision.codecs.jpeg import regions
-    from hfvision.codecs.jpeg.table import CUT_OFF, WHOLE
+    from hfvision.codecs.jpeg.seek_table import CUT_OFF, WHOLE
 
     outcome, table = regions.walk_file(np.frombuffer(data, np.uint8), header)
     if outcome == CUT_OFF:

@@ -17,15 +17,6 @@ import xxhash
 
 from hfvision import formats
 from hfvision.errors import DataError, choices, logger, printable
-from hfvision.formats.common.accounting import (
-    account_for_rest,
-    find_annotations,
-    is_known_clutter,
-    left_over,
-    package_hint,
-    refuse_annotations,
-    warn_of_unread_images,
-)
 from hfvision.formats.common.class_names import warn_of_lookalikes
 from hfvision.formats.common.custom_readers import SampleReader
 from hfvision.formats.common.declaration import Declaration, Options
@@ -34,6 +25,15 @@ from hfvision.formats.common.file_tree import FileTree, Fit, Listing
 from hfvision.formats.common.records import Contents, Record, without_leaks
 from hfvision.formats.common.report import Reporter, ReportMode
 from hfvision.formats.common.splits import in_order
+from hfvision.formats.common.unread_files import (
+    account_for_rest,
+    find_annotations,
+    is_known_clutter,
+    left_over,
+    package_hint,
+    refuse_annotations,
+    warn_of_unread_images,
+)
 from hfvision.shards.schema import for_stock_readers, standard_name
 from hfvision.storage.urls import is_protocol, shown_url
 from hfvision.utils import code_digest, no_garbage_collection

@@ -13,9 +13,9 @@ from hfvision.errors import warn
 from hfvision.loader.batch import Batch
 from hfvision.loader.collate import collate
 from hfvision.loader.device import beside
+from hfvision.loader.image_processors import image_processor_of, resizing_as
 from hfvision.loader.loader import Loader
 from hfvision.loader.model_inputs import as_phrase, is_grounded, make_prompt, object_texts
-from hfvision.loader.processors import image_processor_of, resizing_as
 from hfvision.metrics.coco_metric import CocoMetric
 from hfvision.metrics.model_adapters import (
     detected_objects,

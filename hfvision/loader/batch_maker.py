@@ -16,9 +16,9 @@ from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import Raster
 from hfvision.errors import STOPPED, DataError, ShardError, at_least, warn
+from hfvision.loader.batch_layout import BatchLayout
 from hfvision.loader.batch_transform import new_buffer, transform_batch
 from hfvision.loader.collate import Allocate, collate, sample_fields, write_pending
-from hfvision.loader.layout import BatchLayout
 from hfvision.loader.planner import BatchPlanner
 from hfvision.render.batch_plan import commands_of, is_rgb
 from hfvision.render.warps import LastResize

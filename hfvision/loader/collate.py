@@ -18,10 +18,10 @@ from hfvision.data.metainfo import Metainfo
 from hfvision.data.raster import IMAGE_KINDS, Raster
 from hfvision.errors import name_sample
 from hfvision.loader.batch import Batch
+from hfvision.loader.batch_layout import ONLY_THE_BATCH, BatchLayout
 from hfvision.loader.dataloader_buffers import BatchMemory
 from hfvision.loader.device import NoData, Normalizer
 from hfvision.loader.draft_batch import DraftBatch
-from hfvision.loader.layout import ONLY_THE_BATCH, BatchLayout
 from hfvision.loader.small_images import stacked_images
 from hfvision.render.batch_plan import Plans, RenderCommand, commands_of, fill_command, is_rgb, pack_commands
 from hfvision.render.gpu.packing import GpuPlans, pack_plans

@@ -17,6 +17,7 @@ from hfvision import timing
 from hfvision.data.item import Item
 from hfvision.errors import DataError, at_least, explains, one_of, warn
 from hfvision.loader.batch import Batch
+from hfvision.loader.batch_layout import find_layout
 from hfvision.loader.batch_maker import BatchJob, BatchMaker, CollateOptions, HostBatch, PackedBatch, parse_skip_keys
 from hfvision.loader.device import Normalization, Normalize, checked_device, renders_on_gpu
 from hfvision.loader.distributed import find_ranks
@@ -27,7 +28,6 @@ from hfvision.loader.frameworks import (
     shift_lightning_progress,
     warn_of_fast_schedulers,
 )
-from hfvision.loader.layout import find_layout
 from hfvision.loader.planner import BatchPlanner
 from hfvision.loader.prefetch import Prefetcher, check_cache, spans_of_ranks, sparse_shards
 from hfvision.loader.run import Run, Samples
@@ -36,7 +36,7 @@ from hfvision.loader.small_images import with_small_images_cached
 from hfvision.loader.state import Cursor, Pass, Place, parse_state
 from hfvision.loader.transfer import Transfer
 from hfvision.loader.workers import BATCHES_AHEAD, Workers
-from hfvision.streams.sampling import warn_if_sorted
+from hfvision.streams.class_balance import warn_if_sorted
 from hfvision.streams.seeded_dataset import SeededDataset
 from hfvision.streams.stages.base import Stage, is_remote, training_epoch
 from hfvision.streams.stages.weighted import sampled_by_function

@@ -12,7 +12,7 @@ from hfvision.data.extras import is_depth
 from hfvision.data.metainfo import Metainfo, Provenance
 from hfvision.errors import at_least, warn
 from hfvision.loader.device import beside, host_values, single_objects
-from hfvision.loader.processors import image_processor_of, pixel_map
+from hfvision.loader.image_processors import image_processor_of, pixel_map
 from hfvision.transforms.history import History
 
 _MOST_TOKENS = 256

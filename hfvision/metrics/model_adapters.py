@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hfvision import ops
-from hfvision.loader.processors import image_processor_of, pixel_map, processed_size
+from hfvision.loader.image_processors import image_processor_of, pixel_map, processed_size
 from hfvision.tiling.merge import as_objects
 from hfvision.window import Size
 

@@ -19,7 +19,7 @@ from hfvision.render.batch_plan import (
 )
 from hfvision.render.chain import Chain
 from hfvision.render.colors import ColorOperation, leading_steps, recolor
-from hfvision.render.filters import EdgePaddedRaster, Filter
+from hfvision.render.image_filters import EdgePaddedRaster, Filter
 from hfvision.render.masks import warp_labels
 from hfvision.render.numba_renderer import render_on_cpu
 from hfvision.render.opencv import resample

@@ -14,8 +14,8 @@ from hfvision.data.item import Item
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import choices
 from hfvision.shards.schema import CONTENT
+from hfvision.streams.class_balance import BlockClasses, block_classes
 from hfvision.streams.filter import InfoFunction, ask_each_sample
-from hfvision.streams.sampling import BlockClasses, block_classes
 from hfvision.streams.stages.base import (
     Change,
     Part,

@@ -14,12 +14,12 @@ import pyarrow.compute as pc
 from hfvision.data.item import ClipWithTargets
 from hfvision.data.metainfo import Metainfo, with_classes
 from hfvision.errors import at_least, explains, parse_size, share
+from hfvision.streams.class_balance import balance_stage, warn_if_sorted
 from hfvision.streams.filter import filter_stage, without_gone
 from hfvision.streams.hold_out import hold_out_stage
 from hfvision.streams.pixel_cache import cache_for
 from hfvision.streams.ray_data import ray_dataset
 from hfvision.streams.retarget import retarget_stage
-from hfvision.streams.sampling import balance_stage, warn_if_sorted
 from hfvision.streams.seeded_dataset import SeededDataset, dataloader_seed
 from hfvision.streams.stages.base import Change, Part, Pinned, Stage, push_down, sources, with_store
 from hfvision.streams.stages.clips import Clipped, ClipRules

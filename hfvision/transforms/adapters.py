@@ -32,7 +32,7 @@ from hfvision.render.objects import swap_sides
 from hfvision.targets.registry import sample_kind
 from hfvision.transforms.base import Context, ItemPart, Transform, from_pillow, seeded_globals, to_pillow
 from hfvision.transforms.history import History
-from hfvision.transforms.image_only import has_places, is_flipped, reject_image_only_move
+from hfvision.transforms.image_only_guard import has_places, is_flipped, reject_image_only_move
 from hfvision.transforms.operations import reject_rotated_boxes, with_known_sides, with_pictures_as_rasters
 from hfvision.transforms.tv_tensors import pixels_of, to_tv_tensors
 from hfvision.utils import to_numpy

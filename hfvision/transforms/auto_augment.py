@@ -19,8 +19,8 @@ from hfvision.render.colors import (
     Saturation,
     Solarize,
 )
-from hfvision.render.filters import Sharpness
 from hfvision.render.fused_raster import Operation
+from hfvision.render.image_filters import Sharpness
 from hfvision.render.warps import Matrix, Warp, scale_and_shift
 from hfvision.transforms import arguments
 from hfvision.transforms.arguments import FillArgument, InterpolationLike

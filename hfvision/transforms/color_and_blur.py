@@ -21,7 +21,7 @@ from hfvision.render.colors import (
     Saturation,
     Solarize,
 )
-from hfvision.render.filters import Blur, Channels, Erase, Filter, JpegLoss, Noise, Rescaling, Sharpness
+from hfvision.render.image_filters import Blur, Channels, Erase, Filter, JpegLoss, Noise, Rescaling, Sharpness
 from hfvision.render.warps import Fill
 from hfvision.transforms import arguments
 from hfvision.transforms.base import Context, Transform

@@ -22,7 +22,7 @@ from hfvision.transforms import arguments
 from hfvision.transforms.annotations import compute_masks
 from hfvision.transforms.base import Context, ItemPart, Transform, run_transform
 from hfvision.transforms.history import History
-from hfvision.transforms.image_only import flips_only_the_image, reject_image_only_move
+from hfvision.transforms.image_only_guard import flips_only_the_image, reject_image_only_move
 
 __all__ = ["Compose", "During", "RandomApply", "RandomChoice", "RandomOrder"]
 

@@ -9,8 +9,8 @@ from hfvision.data.item import ImageWithBoxes, ImageWithLabel, Item
 from hfvision.data.metainfo import Metainfo, Provenance
 from hfvision.data.raster import Raster
 from hfvision.render.colors import ColorOperation
-from hfvision.render.filters import Filter, Rescaling
 from hfvision.render.fused_raster import Operation, with_operations
+from hfvision.render.image_filters import Filter, Rescaling
 from hfvision.render.objects import ObjectLimits
 from hfvision.render.warps import Warp
 from hfvision.transforms.operations import apply_operations

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from hfvision.data.item import Item
 from hfvision.render import warps
-from hfvision.render.filters import Blur, Erase
 from hfvision.render.fused_raster import Operation
+from hfvision.render.image_filters import Blur, Erase
 from hfvision.render.warps import PaddingMode, Warp, crop_to
 from hfvision.transforms import arguments, color_and_blur
 from hfvision.transforms.arguments import FillArgument, InterpolationLike, Sides

@@ -15,8 +15,8 @@ from hfvision.data.targets import Objects, RotatedBoxTarget, objects_of, with_ob
 from hfvision.render.batch_plan import MATRIX, ColorStep
 from hfvision.render.chain import Chain
 from hfvision.render.colors import ColorOperation
-from hfvision.render.filters import Rescaling
 from hfvision.render.fused_raster import Operation, warp_raster, with_operations
+from hfvision.render.image_filters import Rescaling
 from hfvision.render.warps import Matrix, Warp, determinant
 from hfvision.targets.base import TargetKind, map_extras, target_extras
 from hfvision.targets.registry import sample_kind

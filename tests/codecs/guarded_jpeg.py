@@ -13,9 +13,9 @@ from collections import Counter
 import numpy as np
 
 from hfvision.codecs.jpeg import regions
-from hfvision.codecs.jpeg import table as walk
+from hfvision.codecs.jpeg import seek_table as walk
+from hfvision.codecs.jpeg.seek_table import HEAD_BYTES, empty_table
 from hfvision.codecs.jpeg.segments import read_baseline
-from hfvision.codecs.jpeg.table import HEAD_BYTES, empty_table
 from tests.support.jpegs import random_jpeg, random_window, reference
 
 CASES_PER_FILE = 10

@@ -6,7 +6,7 @@ import transformers
 import hfvision
 from hfvision import DataWarning
 from hfvision import transforms as T
-from hfvision.loader.processors import resizing_as
+from hfvision.loader.image_processors import resizing_as
 from tests.support import models
 from tests.support.images import texture
 from tests.support.painted import CLASSES, COLORS, painted_stream

@@ -12,8 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from hfvision.codecs.jpeg.huffman import LOOKUP_BYTES, MOST_BLOCK_BYTES, unstuff
+from hfvision.codecs.jpeg.seek_table import (
+    ENTRY_BYTES,
+    HEAD_BYTES,
+    UNUSUAL,
+    empty_table,
+    read_scan,
+    read_tables,
+    walk_scan,
+)
 from hfvision.codecs.jpeg.segments import Baseline
-from hfvision.codecs.jpeg.table import ENTRY_BYTES, HEAD_BYTES, UNUSUAL, empty_table, read_scan, read_tables, walk_scan
 from hfvision.codecs.jpeg.window import BUFFERS, DONE, NEEDS_ROOM, decode_window, fits, locate
 from hfvision.numba_tools import address_of, load16, load32, package_kernel, stack_array
 from hfvision.window import Window

@@ -15,7 +15,7 @@ import numpy as np
 from hfvision.codecs.jpeg import idct
 from hfvision.codecs.jpeg.huffman import LOOKUP_BYTES, MOST_BLOCK_BYTES, find_entry, peek, read_symbol, unstuff
 from hfvision.codecs.jpeg.idct import BATCH_BYTES, inverse_dct_1, inverse_dct_2, inverse_dct_4, inverse_dct_8
-from hfvision.codecs.jpeg.table import ENTRY_BYTES, HEAD_BYTES, Scan, component_of, read_scan, read_tables
+from hfvision.codecs.jpeg.seek_table import ENTRY_BYTES, HEAD_BYTES, Scan, component_of, read_scan, read_tables
 from hfvision.numba_tools import (
     Scalar,
     Vector,

@@ -4,19 +4,19 @@ import pytest
 
 from hfvision import transforms as T
 from hfvision.data.raster import ArrayRaster
-from hfvision.render import filters
+from hfvision.render import image_filters
 from hfvision.window import Window
 from tests.support.images import difference, texture
 from tests.support.scenes import item_of
 
 FILTERS = [
-    filters.Blur((5, 9), (1, 2)),
-    filters.Erase(Window(250, 260, 40, 50), 3),
-    filters.Erase(Window(250, 260, 40, 50), (1, 2, 3)),
-    filters.Channels(1),
-    filters.Sharpness(1.8),
-    filters.Noise(0, 9, 5),
-    filters.JpegLoss(40),
+    image_filters.Blur((5, 9), (1, 2)),
+    image_filters.Erase(Window(250, 260, 40, 50), 3),
+    image_filters.Erase(Window(250, 260, 40, 50), (1, 2, 3)),
+    image_filters.Channels(1),
+    image_filters.Sharpness(1.8),
+    image_filters.Noise(0, 9, 5),
+    image_filters.JpegLoss(40),
 ]
 
 
@@ -27,7 +27,7 @@ def test_a_filter_renders_only_its_window_and_as_in_the_whole(operation):
             windows.append(window)
             return super().read(window)
 
-    windows, filtered = [], filters.FilteredRaster(Watched(texture(601, 803)), operation)
+    windows, filtered = [], image_filters.FilteredRaster(Watched(texture(601, 803)), operation)
     whole = filtered.to_array()
     for window in (Window(0, 0, 9, 30), Window(270, 281, 33, 70), Window(590, 770, 11, 33)):
         assert np.array_equal(filtered.read(window), whole[window.slices])
