@@ -11,6 +11,8 @@ _CACHE = tempfile.mkdtemp(prefix="hfvision-tests-")
 atexit.register(shutil.rmtree, _CACHE, ignore_errors=True)
 os.environ.update(HF_UPDATE_DOWNLOAD_COUNTS="0", HF_HUB_OFFLINE="1", HF_DATASETS_CACHE=_CACHE)
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_XET="1")
+# Ray reads this at its import, which Ultralytics may cause before the fixture in support/ray_cluster.py has run.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 # Tests run side by side, where torch's idle threads would spin on the cores that the others need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

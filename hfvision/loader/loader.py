@@ -317,7 +317,6 @@ class Loader(Generic[Sample]):
                 for step, batch in enumerate(batches, current.steps.start):
                     progress.end_of_dataloader = step == current.steps[-1]
                     yield batch
-            self.sampler.exhaust(current)
         finally:
             self.sampler.end(current)
 

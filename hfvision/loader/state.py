@@ -105,10 +105,6 @@ class Place(NamedTuple):
         return repeat_of(self.epoch - self.repeats, self.repeats)
 
 
-def _later(first: Place, second: Place) -> Place:
-    return max(first, second, key=lambda place: (place.epoch, place.step, place.repeats))
-
-
 class Pass:
     """A pass that is under way. `place` is that of its next batch."""
 
@@ -139,8 +135,7 @@ class Cursor:
     @property
     def before_look(self) -> Place:
         """Where a state resumes or, after one look at a first batch, where that batch is."""
-        is_behind = (self.next_start.epoch, self.next_start.step) < (self.saved.epoch, self.saved.step)
-        return self.next_start if self._has_looked and is_behind else self.saved
+        return self.next_start if self._has_looked and self.next_start[:2] < self.saved[:2] else self.saved
 
     @property
     def is_in_pass(self) -> bool:
@@ -161,12 +156,9 @@ class Cursor:
         if start.epoch == self.saved.epoch == epoch and not start.repeats:
             self.next_start = start
             self._has_looked = False
-        elif self.next_start.epoch == epoch < self.saved.epoch and not self.next_start.repeats:
-            self.load(self.next_start)  # after a look at the only batch that was left
         else:
-            reached = max(self.next_start, self.saved, key=lambda place: place.epoch)
-            goes_on = epoch == reached.epoch or start.epoch - start.repeats < epoch < reached.epoch
-            self.load(Place(epoch, total=reached.total if goes_on else None))
+            goes_on = epoch == self.next_start.epoch or start.epoch - start.repeats < epoch < self.next_start.epoch
+            self.load(Place(epoch, total=self.next_start.total if goes_on else None))
         self._follows_framework = False
 
     def load(self, place: Place) -> None:
@@ -190,26 +182,19 @@ class Cursor:
         current.place = current.place._replace(step=current.place.step + 1, total=(current.place.total or 0) + 1)
         if current not in self._open:  # another epoch was chosen in the meantime
             return
-        repeats = start.repeats + 1 if self._follows_framework else 0
-        following = _later(Place(start.epoch + 1, 0, repeats, current.place.total), self.next_start)
+        following = Place(start.epoch + 1, 0, start.repeats + 1 if self._follows_framework else 0, current.place.total)
         is_first = current.place.step == start.step + 1
+        is_last = current.place.step == current.steps.stop
         # One look at a first batch does not use up its epoch. More in a row do, or `next(iter(loader))` would repeat.
-        if self._has_looked or not is_first:
-            self.next_start = following
-        self._has_looked = is_first
-        if current.place.step == current.steps.stop:  # frameworks that know len() never ask for one more batch
-            self.saved = following
-            if not is_first:  # or else it stays open until `exhaust` or `end` tells whether it was a look
-                self.end(current)
+        if self._has_looked or is_last or not is_first:
+            self.next_start = max(following, self.next_start, key=lambda place: place[:3])
+        self._has_looked = is_first and not is_last
+        if is_last:  # since frameworks that know len() never ask for one more batch
+            self.saved = self.next_start
+            self.end(current)
         else:
             self.saved = current.place
             self._latest_start = start
-
-    def exhaust(self, current: Pass) -> None:
-        """Note that the user has asked for a batch after the last. Only this tells a pass of one batch from a look."""
-        if len(current.steps) == 1 and self._has_looked:
-            self.next_start = _later(self.saved, self.next_start)
-            self._has_looked = False
 
     def end(self, current: Pass) -> None:
         """Close a pass. If it ran inside another, as `next(iter(loader))` in a loop does, the place is that one's."""

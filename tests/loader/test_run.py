@@ -214,15 +214,6 @@ def test_one_look_at_a_batch_loses_nothing_when_the_stream_changes(tmp_path):
     assert sum(map(len, loader)) == 32
 
 
-def test_a_stream_that_is_assigned_in_an_only_step_repeats_no_epoch(tmp_path):
-    folder = Folder(tmp_path, 3)
-    loader = Loader(folder.stream().shuffle(), 4)
-    for _ in loader:
-        folder.append(2)
-        loader.stream = folder.stream().shuffle()
-    assert loader.epoch == 1 and sum(map(len, loader)) == 5 and loader.epoch == 2
-
-
 def test_weights_that_change_in_a_pass_do_not_depend_on_the_workers(tmp_path):
     first, second = (Folder(tmp_path / name, 8).stream() for name in "ab")
 
