@@ -35,7 +35,7 @@ from hfvision.formats.common.raster_pairs import (
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.split_lists import PairFinder, apply_loose_lists
-from hfvision.formats.common.splits import DEPTH_WORDS, PathOption, split_of
+from hfvision.formats.common.splits import DEPTH_WORDS, PathOption, by_split, split_of
 from hfvision.formats.common.tables import Table
 from hfvision.shards.schema import Row
 
@@ -121,15 +121,20 @@ def _union(files: list[File]) -> bytes:
 def _read_listed_pairs(files: FileTree, pairs: FilePairs, ann_file: PathOption) -> dict[str, list[Pair]]:
     """Return the pairs that the user's lists name. A single list's name may tell its split."""
     finder = PairFinder(pairs)
+    if isinstance(ann_file, dict):  # one list may serve several splits
+        lists = [(files.file_option("ann_file", path), name) for name, path in by_split("ann_file", ann_file).items()]
+    else:
+        file = files.file_option("ann_file", str(ann_file))
+        named = split_of(file.stem)
+        lists = [(file, "train" if named in (None, "trainval") else str(named))]
     splits = {}
-    for file, split in files.annotation_files(ann_file, (), lambda file: split_of(file.stem)).items():
+    for file, split in lists:
         listed = finder.read_list(read_lines(file), files.report, split_of(file.stem))
         for line, pair in listed.items():
             if not pair.annotation:
                 message = f"{line} names {pair.image}, which has no mask. Add it, or take the line out."
                 files.report.error("no_annotation", line, message)
-        is_train = not split or (split == "trainval" and isinstance(ann_file, str))
-        splits["train" if is_train else str(split)] = [pair for pair in listed.values() if pair.annotation]
+        splits[split] = [pair for pair in listed.values() if pair.annotation]
     return splits
 
 

@@ -509,3 +509,13 @@ def test_prose_that_has_the_name_of_an_image_is_no_annotation(root):
     streams, told = built("auto", root)
     assert streams["train"].metainfo.classes == ("hen", "owl")
     assert_told(told, "about.txt")
+
+
+def test_one_list_of_masks_serves_two_held_out_splits(root):
+    photos(root, "images/a.jpg", "images/b.jpg", "images/c.jpg")
+    for name in "abc":
+        png(root / f"masks/{name}.png", blocks([0, 1], (HEIGHT, WIDTH)))
+    save(root / "first.txt", "a\nb")
+    save(root / "rest.txt", "c")
+    lists = {"train": "first.txt", "validation": "rest.txt", "test": "rest.txt"}
+    assert sizes(built("segmentation_folder", root, ann_file=lists)[0]) == {"train": 2, "validation": 1, "test": 1}
