@@ -5,7 +5,7 @@ import functools
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, Self
 import datasets
 from datasets.iterable_dataset import CyclingMultiSourcesExamplesIterable, RepeatExamplesIterable, _BaseExamplesIterable
 
-from hfvision.codecs.encoded import checksum
+from hfvision.codecs.encoded import Encoded, checksum
 from hfvision.errors import DataError
 from hfvision.integrations.datasets_features import columns_of, declare, feature_of, from_arrow, match_classes, to_arrow
 from hfvision.integrations.sample_pipeline import (
@@ -32,7 +32,6 @@ from hfvision.shards.schema import Row
 from hfvision.shards.seek_file import SeekFiles
 from hfvision.storage.urls import local_path
 from hfvision.streams.sources.dataset_reader import HostRows
-from hfvision.streams.sources.dataset_rows import HfvisionRows
 from hfvision.transforms.history import stored_item
 from hfvision.utils import key_of
 
@@ -45,12 +44,11 @@ def map_iterable(
 ) -> datasets.IterableDataset:
     """Apply the pipeline lazily. The first rows are made at once, to declare the features."""
     source = (dataset.decode(False) if dataset.features else dataset).with_format(None)
-    if isinstance(rows, HfvisionRows) and (files := _local_files(dataset._ex_iterable)):
-        rows.seek_tables = SeekFiles(files)
-    expand = _Expand(rows, pipeline, Skips(False))
+    files = _local_files(dataset._ex_iterable)
+    expand = _Expand(rows, pipeline, Skips(False), SeekFiles(files) if files else None)
     first = first_rows(partial(expand, values, _Reading(Draw())) for values in _source_rows(source))
     info = declare(first, pipeline.metainfo(rows.metainfo), dataset.features or {})
-    return expand_iterable(source, _Expand(rows, pipeline, skips), info, Draws())
+    return expand_iterable(source, replace(expand, skips=skips), info, Draws())
 
 
 def expand_iterable(
@@ -106,13 +104,18 @@ class _Expand:
     rows: HostRows
     pipeline: HostPipeline
     skips: Skips
+    seek_tables: SeekFiles | None
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
     def __call__(self, values: Row, reading: _Reading) -> list[Row]:
         with self.skips.catching():
-            item = stored_item(self.rows.row(values, f"row {reading.number} of this pass"), self.rows.metainfo)
+            row = self.rows.row(values, f"row {reading.number} of this pass")
+            if self.seek_tables is not None and isinstance(image := row["image"], Encoded):
+                xxh3 = checksum(image.data.data)
+                row["image"] = replace(image, xxh3=xxh3, is_checked=True, seek_tables=self.seek_tables)
+            item = stored_item(row, self.rows.metainfo)
             return list(map(mapped_row, self.pipeline.items(item, reading.sample_seed(item.key), reading.draw.epoch)))
         return []
 

@@ -150,15 +150,17 @@ def test_writing_keeps_no_data_and_the_georeference_or_is_refused(tmp_path):
         hfvision.write(hfvision.map_dataset(streamed, flip), tmp_path / "streamed", progress=False)
 
 
-@pytest.mark.parametrize("container", ["arrow", "parquet", "tar"])
-def test_streamed_rows_of_local_shards_are_decoded_by_their_seek_tables(tmp_path, monkeypatch, container):
+@pytest.mark.parametrize(
+    ("container", "files"), [("arrow", None), ("arrow", "*.arrow"), ("parquet", None), ("tar", None)]
+)
+def test_streamed_rows_of_local_shards_are_decoded_by_their_seek_tables(tmp_path, monkeypatch, container, files):
     photos = [encode(texture(300, 420 + number), "JPEG", orientation=1 + 5 * (number % 2)) for number in range(4)]
     items = [hfvision.ImageWithLabel(photo, 0, key=str(number)) for number, photo in enumerate(photos)]
     items.append(hfvision.ImageWithLabel(encode(texture(60, 70), "PNG"), 0, key="without a table"))
     shards = hfvision.write(items, tmp_path / "out", format=container, classes=["owl"], shard_size=1, progress=False)
     crop = T.CenterCrop((30, 50))
     expected = {item.key: crop(item).image for item in items}
-    rows = datasets.load_dataset(str(shards), split="train", streaming=True).shuffle(seed=1)
+    rows = datasets.load_dataset(str(shards), data_files=files, split="train", streaming=True).shuffle(seed=1)
     mapped = hfvision.map_dataset(rows, crop)
     windows = []
     decode = regions.decode_into

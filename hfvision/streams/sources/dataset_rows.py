@@ -18,7 +18,7 @@ import pyarrow as pa
 from datasets import ClassLabel, Dataset, Features, Image, List, Value
 
 from hfvision.codecs.conversion_warnings import pixel_losses
-from hfvision.codecs.encoded import Encoded, SeekTables, checksum, is_link
+from hfvision.codecs.encoded import Encoded, checksum, is_link
 from hfvision.data.extras import array_raster, file_raster, is_depth, likely_role
 from hfvision.data.metainfo import IGNORE_INDEX, Metainfo, Pixels, RasterRole, with_pixels
 from hfvision.data.raster import Raster, label_raster
@@ -397,8 +397,6 @@ def _check_pixels(image: Encoded | Raster, given: Any, name: str, pixels: Pixels
 class HfvisionRows:
     """Converts rows that hfvision made. `images` are their image columns, or None for a tar's samples."""
 
-    seek_tables: SeekTables | None = None
-
     def __init__(self, metainfo: Metainfo, images: Sequence[str] | None) -> None:
         self.metainfo = metainfo
         self._images = images
@@ -426,10 +424,7 @@ class HfvisionRows:
 
     def _picture(self, column: str, value: Any, name: str) -> Encoded | Raster:
         if (role := role_of_column(column, self.metainfo)) == "image":
-            image = row_image(value, name, self.metainfo.pixels)
-            if self.seek_tables is not None and isinstance(image, Encoded):
-                return replace(image, xxh3=checksum(image.data.data), is_checked=True, seek_tables=self.seek_tables)
-            return image
+            return row_image(value, name, self.metainfo.pixels)
         if (data := file_bytes(value, name)) is not None:
             return column_raster(column, data, name, self.metainfo)
         if role or is_depth(column) or getattr(value, "mode", None) == "F":
