@@ -290,8 +290,8 @@ class MappedDataset(datasets.Dataset):
 
     def _with_current_metainfo(self) -> Self:
         """Mark all pixels with the metainfo, whose classes a map may have renamed or renumbered."""
-        metainfo = current_metainfo(self.info)
-        assert metainfo is not None
+        if (metainfo := current_metainfo(self.info)) is None:  # the user has replaced the description
+            return self
         features = with_metainfo(self.data.features, metainfo)
         rows = changed(self.data.rows, partial(each_row, partial(with_marked_pixels, features)))
         return self._with(describe(metainfo), rows=rows, features=features)

@@ -533,3 +533,8 @@ def test_a_source_that_decodes_by_itself_names_the_remedy():
     with pytest.warns(DataWarning, match="'b'"):
         rows = list(hfvision.map_dataset(source.decode(False).filter(lambda row: True), on_error="skip"))
     assert [row["key"] for row in rows] == ["a", "c"]
+
+
+def test_a_dataset_with_the_users_description_can_be_mapped():
+    joined = datasets.concatenate_datasets([mapped_boxes(False)] * 2, info=datasets.DatasetInfo("Birds of the coast"))
+    assert list(joined.map(keys, batched=True)["name"]) == ["aa", "bb", "cc"] * 2
