@@ -30,15 +30,8 @@ from hfvision.formats.common.images import RowImage, Sample, encode_png, image_c
 from hfvision.formats.common.objects import box_object, detection_features, is_crowd, object_column
 from hfvision.formats.common.records import Contents
 from hfvision.formats.common.splits import PathOption, group_by_split, split_of
-from hfvision.formats.common.vector_files import (
-    SHAPEFILE_PARTS,
-    Layer,
-    Part,
-    SceneFinder,
-    parse_system,
-    pixel_areas,
-    read_layers,
-)
+from hfvision.formats.common.vector_files import SHAPEFILE_PARTS, Layer, parse_system, read_layers
+from hfvision.formats.common.vector_scenes import Part, SceneFinder, pixel_areas
 from hfvision.shards.schema import Row, mask_fields
 from hfvision.window import Window
 

@@ -102,6 +102,10 @@ class _Call:
             return made[0] if isinstance(places, int) else columns_of(made)
         return result
 
+    def for_later(self) -> Self:
+        """Return the call with its function's outer variables fixed at the values that they have now."""
+        return replace(self, options=self.options | {"function": _AsItIsNow(self.options["function"])})
+
     def map(self, rows: list[Row], places: list[int]) -> list[Row]:
         return self.merge(rows, self.results(rows, places))
 
@@ -279,7 +283,7 @@ class MappedDataset(datasets.Dataset):
                 "The function gives other values at each call, and a mapped Dataset calls it whenever a row is read. "
                 "To keep its values, map the source before map_dataset. To augment, make it a step of the pipeline."
             )
-        call = replace(call, options=options | {"function": _AsItIsNow(options["function"])})
+        call = call.for_later()
         if features := options["features"]:
             cast = {name: feature for name, feature in features.items() if feature != self.features.get(name)}
             call = replace(call, features=Features(cast))
@@ -308,7 +312,7 @@ class MappedDataset(datasets.Dataset):
             places = list(range(len(self))[start : start + ROWS_AT_ONCE])
             passes = call.results(self.data.read(places, seen), places)
             kept += [place for place, keeps in zip(places, passes, strict=True) if keeps]
-        call = replace(call, options=options | {"function": _AsItIsNow(options["function"])})
+        call = call.for_later()
         rows = Filtered(self.data.rows, call.results, np.arange(len(self)), seen)
         return self._with(rows=rows).select(kept)
 

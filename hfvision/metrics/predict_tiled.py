@@ -22,9 +22,10 @@ from hfvision.loader.device import Normalization, Normalize
 from hfvision.metrics.model_adapters import USUAL_MIN_SCORE, Model, adapt_model, counts_from_one
 from hfvision.streams.constructors import stream
 from hfvision.streams.retarget import FIRST_LABEL
-from hfvision.tiling.merge import Blend, Stitcher, as_objects
+from hfvision.tiling.merge import as_objects
 from hfvision.tiling.rules import Tiling, decode_once, item_at_level, slice_item
 from hfvision.tiling.sahi_split import prepare_sahi_split
+from hfvision.tiling.stitch import Blend, Stitcher
 from hfvision.transforms.crop_pad import Letterbox
 from hfvision.utils import to_numpy
 from hfvision.window import Size, Window

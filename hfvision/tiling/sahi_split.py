@@ -12,9 +12,7 @@ from hfvision.data.targets import MaskTarget, Objects, objects_of, widen_flat_bo
 from hfvision.errors import share
 from hfvision.targets.registry import geometric_kind
 from hfvision.tiling.merge import (
-    Blend,
     Prediction,
-    Stitcher,
     as_objects,
     check_threshold,
     concatenate_objects,
@@ -23,6 +21,7 @@ from hfvision.tiling.merge import (
     placed_in_image,
 )
 from hfvision.tiling.rules import Tiling, count_lost, decode_once, slice_item, slice_target, warn_of_lost
+from hfvision.tiling.stitch import Blend, Stitcher
 from hfvision.transforms import arguments
 from hfvision.utils import Array, is_tensor, like
 from hfvision.window import Size, Window

@@ -17,7 +17,7 @@ from hfvision.data.masks import CompactMask, Patch, Polygons, as_patch, run_leng
 from hfvision.data.metainfo import with_classes
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
-from hfvision.formats.common.class_names import class_numbers, label_finder
+from hfvision.formats.common.class_names import are_numbers, class_numbers, label_finder
 from hfvision.formats.common.extra_fields import ExtraFields
 from hfvision.formats.common.file import File
 from hfvision.formats.common.file_tree import FileTree
@@ -290,7 +290,7 @@ def class_finder(classes: tuple[str, ...], used: Iterable[str]) -> Callable[[str
     """Return a function from a class's name to its label. Names that are all numbers may be labels themselves."""
     label_of = label_finder(classes)
     names = set(used)
-    if any(map(str.isdecimal, classes)) or not all(name.isdecimal() and len(name) < 100 for name in names):
+    if any(map(str.isdecimal, classes)) or not are_numbers(names):
         return label_of
     labels = {number: label for label, number in enumerate(class_numbers(classes, set(map(int, names))))}
     return lambda name, place: label_of(labels.get(int(name), int(name)), place)

@@ -93,9 +93,14 @@ def given_classes(files: FileTree, classes: ClassesOption, *usual_files: str) ->
     return next(iter(lists), ())
 
 
+def are_numbers(names: Iterable[str]) -> bool:
+    """Tell whether all the names are whole numbers, and short enough for `int`."""
+    return all(name.isdecimal() and len(name) < 100 for name in names)
+
+
 def names_of_numbers(files: FileTree, used: Collection[str]) -> tuple[str, ...]:
     """Return the classes in a classes.txt, if the annotations give only numbers and show where those begin."""
-    if not used or not all(name.isdecimal() and len(name) < 100 for name in used):
+    if not used or not are_numbers(used):
         return ()
     classes = given_classes(files, None, "classes.txt")
     numbers = set(map(int, used))

@@ -121,8 +121,8 @@ def _decode_picture(data: bytes, name: str, brightness: bool) -> MaskPixels:
     orientation = read_header(data, name).orientation
     with open_image(data) as picture:
         has_alpha = "A" in picture.getbands()
-        shows_something = has_alpha and brightness and _without_transparent(picture).getbbox()
-        if has_alpha and not shows_something and _hides_in_alpha(picture):
+        visible = _without_transparent(picture) if has_alpha and brightness else None
+        if has_alpha and not (visible and visible.getbbox()) and _hides_in_alpha(picture):
             message = f"{name} tells pixels of one colour apart by their transparency, which is not read."
             raise DataError(f"{message} Save the mask as grey or palette PNG.")
         if picture.format == "JPEG" and not brightness:
@@ -132,7 +132,7 @@ def _decode_picture(data: bytes, name: str, brightness: bool) -> MaskPixels:
             )
         if brightness and not picture.mode.startswith(("I", "F")):
             picture.info.pop("transparency", None)  # Pillow would warn that it drops it
-            picture = _without_transparent(picture) if has_alpha else picture.convert("L")
+            picture = visible or picture.convert("L")
         stored = np.asarray(picture.convert("RGB") if len(picture.getbands()) > 1 else picture)
         levels = picture.getpalette() if picture.mode == "P" else None
     values = turn_upright(stored, orientation)

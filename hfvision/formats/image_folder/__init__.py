@@ -22,14 +22,8 @@ from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.split_lists import PairFinder, annotations_by_loose_lists
 from hfvision.formats.common.splits import USUAL_SPLITS, PathOption
 from hfvision.formats.image_folder.class_folders import from_folders
-from hfvision.formats.image_folder.label_tables import (
-    Labelled,
-    TableOptions,
-    find_lists,
-    from_lists,
-    from_tables,
-    with_imagenet_labels,
-)
+from hfvision.formats.image_folder.label_lists import find_lists, from_lists, with_imagenet_labels
+from hfvision.formats.image_folder.label_tables import Labelled, TableOptions, from_tables
 from hfvision.shards.schema import standard_name
 
 _EUROSAT_RGB_REVISION = "c877bcd43f099cd0196738f714544e355477f3fd"
