@@ -8,17 +8,27 @@ from contenders import Epoch
 from nvidia.dali import fn, pipeline_def
 from recipes import BATCH_SIZE, DEGREES, JITTER, Recipe, box_corners, moved_boxes
 
-HARDWARE_SHARE = 0.65  # of the images, for the JPEG engines that some GPUs have
+GPU_BATCHES_AHEAD = 4
 
 
-def dali_epoch(recipe: Recipe, source: Path, rows: list[dict], threads: int, on_gpu: bool = False) -> Epoch:
-    """Row i has the file i.jpg, counted round and round. DALI hands its draws over, and NumPy moves the boxes."""
+def dali_epoch(
+    recipe: Recipe, source: Path, rows: list[dict], threads: int, engine_share: float | None = None
+) -> Epoch:
+    """Row i has the file i.jpg, counted round and round. DALI hands its draws over, and NumPy moves the boxes.
+
+    With an `engine_share` it runs on the GPU, and gives that share of the images to the JPEG engines that some cards
+    have. On an H100, 1 is the fastest.
+    """
     count = len(list(source.glob("*.jpg")))
     files = [str(source / f"{number % count}.jpg") for number in range(len(rows))]
     corners = list(map(box_corners, rows)) if recipe.boxes else []
-    decoder = {"device": "mixed", "hw_decoder_load": HARDWARE_SHARE} if on_gpu else {}
+    decoder, options = {}, {"device_id": None}
+    if engine_share is not None:
+        room = {"preallocate_width_hint": 640, "preallocate_height_hint": 640}
+        decoder = {"device": "mixed", "hw_decoder_load": engine_share, **room}
+        options = {"device_id": 0, "prefetch_queue_depth": GPU_BATCHES_AHEAD}
 
-    @pipeline_def(batch_size=BATCH_SIZE, num_threads=threads, device_id=0 if on_gpu else None, seed=0)
+    @pipeline_def(batch_size=BATCH_SIZE, num_threads=threads, seed=0, **options)
     def pipeline() -> tuple:
         data, numbers = fn.readers.file(files=files, labels=list(range(len(files))))
         start, shape = fn.random_crop_generator(fn.peek_image_shape(data), random_area=recipe.scale)

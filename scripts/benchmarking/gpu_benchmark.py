@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 import contenders
@@ -105,7 +105,9 @@ def _peers(recipe: Recipe, rows: list[dict], source: Path, tar: Path) -> Contend
         from dali_peer import dali_epoch
 
         # Without boxes, which NumPy would move more slowly than DALI makes the images.
-        peers["DALI, nvJPEG"] = partial(dali_epoch, recipe._replace(boxes=False), source, rows, on_gpu=True)
+        dali = partial(dali_epoch, recipe._replace(boxes=False), source, rows)
+        peers["DALI, JPEG engines"] = partial(dali, engine_share=1.0)
+        peers["DALI, no engines"] = partial(dali, engine_share=0.0)
     return peers
 
 
@@ -148,9 +150,11 @@ def report_training(name: str, data_dir: Path | None, folder: Path, worker_count
     stream, _ = workload(workload_name, data_dir, folder)
     step = make_step(len(stream.metainfo.classes))
     new_loader = partial(hfvision.Loader, stream, batch_size, device="cuda", **options)
-    best = training.train_without_loading(new_loader(max(worker_counts)), step, steps).images_a_second
-    print(f"\n{name} on {workload_name} in batches of {batch_size}: {best:.0f} images a second without loading")
+    kept = list(islice(new_loader(max(worker_counts)), training.WARM_UP_STEPS))
+    print(f"\n{name} on {workload_name} in batches of {batch_size}: images a second")
     for workers in worker_counts:
+        best = training.train(cycle(kept), step, steps).images_a_second
+        print(f"  without loading             {best:6.0f}")
         for render in RENDERERS:
             batches = islice(new_loader(workers, render=render), 2 * workers, None)  # without those made ahead
             rate, waiting = training.train(batches, step, steps)

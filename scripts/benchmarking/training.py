@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from itertools import cycle, islice
+from itertools import islice
 from typing import NamedTuple
 
 import ultralytics_peer  # noqa: F401  # isort: skip - it keeps Ultralytics offline
@@ -65,8 +65,3 @@ def train(batches: Iterable[hfvision.Batch], step: Step, steps: int) -> Training
         ends.append(time.perf_counter())
     seconds = ends[-1] - ends[WARM_UP_STEPS]
     return Training(steps * len(batch) / seconds, sum(waits[WARM_UP_STEPS:]) / seconds)
-
-
-def train_without_loading(loader: hfvision.Loader, step: Step, steps: int) -> Training:
-    """Go round a few batches that stay on the GPU."""
-    return train(cycle(list(islice(loader, WARM_UP_STEPS))), step, steps)

@@ -14,11 +14,12 @@ from tests.docs import given_items, given_loading, given_shards, given_start, gi
 from tests.docs.given import GIVEN, common_names
 from tests.docs.pages import FENCE, PAGES, PUBLIC, docstring
 from tests.support.coco import write_official
+from tests.support.gpu import DEVICE
 from tests.support.server import serve
 
 # What the examples say, and what a small machine without a GPU runs instead.
 STAND_INS = {
-    '"cuda"': '"cpu"',
+    '"cuda"': repr(DEVICE),
     "num_workers=8": "num_workers=1",
     "range(10)": "range(2)",
     "/scratch/": "",

@@ -4,6 +4,7 @@ import torch
 
 import hfvision
 from hfvision import transforms as T
+from tests.support.gpu import DEVICE
 from tests.support.painted import CLASSES, painted_stream
 
 pytestmark = pytest.mark.slow
@@ -44,7 +45,8 @@ def options(tmp_path, **others):
         "batch": 4,
         "epochs": 1,
         "project": tmp_path / "runs",
-        "device": "cpu",
+        "device": DEVICE,
+        "amp": False,  # on a GPU, Ultralytics would download a model to check it
         "plots": False,
     } | others
 

@@ -24,6 +24,12 @@ from tests.support.batches import AUGMENT, keys, steps
 from tests.support.gpu import needs_cuda
 
 NORMALIZE = (0.4, 0.5, 0.6), (0.1, 0.2, 0.3)
+CONVERSIONS = [
+    lambda batch: batch.to_transformers(transformers.DetrImageProcessor()),
+    lambda batch: batch.to_transformers(transformers.Mask2FormerImageProcessor()),
+    lambda batch: batch.to_torchvision(),
+    lambda batch: batch.to_ultralytics(),
+]
 
 
 @pytest.fixture
@@ -48,7 +54,8 @@ def test_a_busy_device_gets_each_batch_before_its_memory_is_reused(shard_dir, re
 
     expected = [[part.cpu() for part in tensors(batch)] for batch in Loader(stream, 4, device="cuda", render=render)]
     found, matrix = [], torch.rand(4096, 4096, device="cuda")
-    for batch in Loader(stream, 4, 2, device="cuda", render=render):
+    loader = Loader(stream, 4, 2, device="cuda", render=render)  # named, since its end waits for the GPU
+    for batch in loader:
         for _ in range(8):  # the host runs far ahead of these, and drops each batch before the GPU has read it
             matrix @ matrix
         found.append([part.clone() for part in tensors(batch)])
@@ -56,25 +63,43 @@ def test_a_busy_device_gets_each_batch_before_its_memory_is_reused(shard_dir, re
     torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
 
 
+def waits_for_the_gpu(work):
+    """CUDA queues about a thousand kernels, so `work` must launch fewer."""
+    for _ in range(2):  # loading kernels and taking new memory may wait
+        work()
+    torch.cuda._sleep(3 * 10**9)
+    busy = torch.cuda.current_stream().record_event()
+    work()
+    has_waited = busy.query()
+    busy.synchronize()
+    return has_waited
+
+
 @needs_cuda
 @pytest.mark.parametrize("render", ["workers", "device"])
 @pytest.mark.parametrize("normalize", [None, NORMALIZE])
-@pytest.mark.filterwarnings("ignore:These images were padded")
 def test_no_step_waits_for_the_gpu(stream, render, normalize):
-    loader, matrix = Loader(stream, 8, 2, device="cuda", render=render, normalize=normalize), torch.rand(8192, 8192)
-    processor, matrix = transformers.DetrImageProcessor(), matrix.cuda()
+    loader = Loader(stream, 8, 2, device="cuda", render=render, normalize=normalize)
+    assert not waits_for_the_gpu(lambda: sum(map(len, loader)))
 
-    def run_an_epoch():
-        for batch in loader:
-            if normalize is None:
-                batch.to_ultralytics(), batch.to_torchvision(), batch.to_transformers(processor)
 
-    run_an_epoch()  # loading kernels and taking new memory may wait
-    for _ in range(100):
-        matrix @ matrix
-    busy = torch.cuda.current_stream().record_event()
-    run_an_epoch()
-    assert not busy.query()
+@needs_cuda
+@pytest.mark.parametrize("convert", CONVERSIONS)
+def test_model_inputs_on_a_gpu_equal_those_on_the_host_and_wait_for_nothing(shard_dir, convert):
+    stream = hfvision.stream(shard_dir, "train")
+    on_host, on_gpu = (next(iter(Loader(stream, 8, device=device))) for device in ("cpu", "cuda"))
+    torch.testing.assert_close(tensors_in(convert(on_gpu)), tensors_in(convert(on_host)), check_device=False)
+    assert not waits_for_the_gpu(lambda: convert(on_gpu))
+    assert waits_for_the_gpu(lambda: on_gpu.sizes.tolist())
+
+
+@needs_cuda
+def test_a_stock_dataloader_pins_the_batches_of_collate(stream):
+    stream = stream.at_epoch(0)
+    loader = torch.utils.data.DataLoader(stream, 4, num_workers=2, collate_fn=hfvision.collate, pin_memory=True)
+    sent = [(batch.images.is_pinned(), batch.to("cuda", non_blocking=True)) for batch in loader]
+    assert all(is_pinned for is_pinned, _ in sent)
+    assert steps([batch.to("cpu") for _, batch in sent]) == steps(Loader(stream, 4))
 
 
 @needs_cuda
@@ -267,15 +292,7 @@ class NoBlockingCopies(torch.overrides.TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize(
-    "convert",
-    [
-        lambda batch: batch.to_transformers(transformers.DetrImageProcessor()),
-        lambda batch: batch.to_transformers(transformers.Mask2FormerImageProcessor()),
-        lambda batch: batch.to_torchvision(),
-        lambda batch: batch.to_ultralytics(),
-    ],
-)
+@pytest.mark.parametrize("convert", CONVERSIONS)
 def test_model_inputs_are_made_without_waiting_for_the_device(shard_dir, convert):
     stream = hfvision.stream(shard_dir, "train")
     on_host = next(iter(Loader(stream, 8)))

@@ -7,6 +7,7 @@ from hfvision import DataWarning
 from hfvision import transforms as T
 from tests.support.batches import ranks
 from tests.support.formats import box_csv
+from tests.support.gpu import DEVICE
 from tests.support.painted import painted_stream, perfect
 from tests.support.scoring import average_precision
 from tests.support.told import built
@@ -24,7 +25,7 @@ def stream(tmp_path_factory):
 
 
 def scored(metric, stream, predict=perfect):
-    for loader in ranks(stream, 3, 6):
+    for loader in ranks(stream, 3, 6, device=DEVICE):
         for batch in loader:
             metric.update(batch, predict(batch))
     return metric.compute()

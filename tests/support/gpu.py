@@ -11,6 +11,7 @@ import pytest
 import torch
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 _MOST_ARGUMENTS = 12
 _EMULATOR = f"""
