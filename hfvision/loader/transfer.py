@@ -2,7 +2,6 @@
 
 import atexit
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import cache
@@ -21,11 +20,7 @@ from hfvision.render.gpu.packing import GpuPlans
 
 _BATCHES_AHEAD = 2
 _SECONDS_TO_STOP = 1
-
-# A step begins with an idle GPU, so the sending thread leaves the GIL to it for a share of the last step's time.
-_HEAD_START_SHARE = 0.05
-_LEAST_HEAD_START = 0.0005  # seconds
-_MOST_HEAD_START = 0.005
+_HEAD_START_SECONDS = 0.001
 
 
 class _Sent(NamedTuple):
@@ -38,24 +33,23 @@ class _Sent(NamedTuple):
 
 
 class _SendingThread:
-    """Fetches and sends a batch for each request. Unlike an executor, it can be left while it waits for a worker."""
+    """Fetches and sends a batch for each request. Unlike an executor, it can be left while it waits for a worker.
+
+    torch gives up the GIL for each tensor that it frees, so two threads that handle batches at once slow each other.
+    This one therefore gives the training thread a head start, unless that waits for it.
+    """
 
     def __init__(self, begin: Callable[[], None], send: Callable[[HostBatch], _Sent]) -> None:
         self._requests = SimpleQueue[Iterator[HostBatch] | Exception | None]()
         self._results = SimpleQueue[_Sent | BaseException | None]()
         self._is_closed = False
-        self._paused_until = 0.0
+        self._is_awaited = threading.Event()
         self._thread = threading.Thread(target=self._serve, args=(begin, send), name="hfvision-transfer", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # Python aborts if it ends while a thread is inside torch
 
     def request(self, on_host: Iterator[HostBatch]) -> None:
         self._requests.put(on_host)
-
-    def give_head_start(self, step_seconds: float) -> None:
-        """Begin no request in the first moments of the step that begins now."""
-        if (seconds := _HEAD_START_SHARE * step_seconds) >= _LEAST_HEAD_START:
-            self._paused_until = time.perf_counter() + min(seconds, _MOST_HEAD_START)
 
     def request_from_here(self, on_host: Iterator[HostBatch]) -> None:
         """Fetch the next batch in the calling thread, and have only the sending done in the other."""
@@ -66,6 +60,8 @@ class _SendingThread:
 
     def result(self) -> _Sent | None:
         """Wait for the answer to the oldest request, which is None after the last batch."""
+        if self._results.empty():
+            self._is_awaited.set()
         if isinstance(result := self._results.get(), BaseException):
             raise result
         return result
@@ -83,10 +79,12 @@ class _SendingThread:
             while (request := self._requests.get()) is not None and not self._is_closed:
                 if isinstance(request, Exception):
                     raise request
-                if (pause := self._paused_until - time.perf_counter()) > 0:
-                    time.sleep(pause)
+                self._is_awaited.wait(_HEAD_START_SECONDS)
                 batch = next(request, None)
-                self._results.put(None if batch is None or self._is_closed else send(batch))
+                sent = None if batch is None or self._is_closed else send(batch)
+                self._is_awaited.clear()
+                self._results.put(sent)
+                del sent  # or the batch would keep its memory on the device until the next one is made
         except BaseException as error:
             self._results.put(error)
 
@@ -116,17 +114,13 @@ class Transfer:
             thread.request_from_here(on_host)
             for _ in range(_BATCHES_AHEAD - 1 if from_workers else 0):
                 thread.request(on_host)
-            step_seconds = 0.0
             while (sent := thread.result()) is not None:
                 self._hand_over(sent)
                 if from_workers:
-                    thread.give_head_start(step_seconds)
                     thread.request(on_host)
                 else:
                     thread.request_from_here(on_host)
-                handed_at = time.perf_counter()
                 yield sent.batch, sent.packed
-                step_seconds = time.perf_counter() - handed_at
 
     def _choose_stream(self) -> None:
         if self._is_cuda:

@@ -257,6 +257,8 @@ class Workers:
             ) from error
         if server:
             server.start()
+            # The garbage collector would close the queues before torch ends the workers by them, which costs 5 s each.
+            weakref.finalize(results, list(results._index_queues).clear)  # type: ignore[attr-defined]
         self._processes |= set(multiprocessing.active_children()) - others
         return self._received(results)
 
@@ -270,7 +272,7 @@ class Workers:
                 packed = pickle.loads(pickled)
                 yield HostBatch(packed, self._pool.receive(slot, packed.nbytes))
         except Exception as error:
-            # The workers end with the last reference. Left to the garbage collector, that takes 5 s for each.
+            # The workers end with the last reference, which the traceback must not keep.
             traceback.clear_frames(error.__traceback__)
             del results, self._dataloader
             raise

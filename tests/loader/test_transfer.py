@@ -1,8 +1,10 @@
 import gc
+import multiprocessing
 import threading
 import time
 from functools import partial
 from itertools import takewhile
+from multiprocessing.process import BaseProcess
 
 import numpy as np
 import pytest
@@ -317,3 +319,16 @@ def test_a_device_without_float64_gets_float32(stream, monkeypatch):
     monkeypatch.setattr(devices, "_WITHOUT_FLOAT64", {"meta"})
     for batch in (next(iter(Loader(stream.map(with_extras), 4, device="meta"))), on_host.to("meta")):
         assert torch.float64 not in {tensor.dtype for tensor in tensors_in(vars(batch))}
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_workers_of_a_loader_in_a_cycle_end_without_force(stream, device, monkeypatch):
+    others, forced, terminate = set(multiprocessing.active_children()), [], BaseProcess.terminate
+    monkeypatch.setattr(BaseProcess, "terminate", lambda process: forced.append(process) or terminate(process))
+    trainer = [Loader(stream, 32, 2, device=device)]
+    trainer.append(trainer)
+    assert len(list(trainer[0])) == 3
+    workers = set(multiprocessing.active_children()) - others
+    del trainer
+    gc.collect()
+    assert [worker.exitcode for worker in workers] == [0, 0] and not workers & set(forced)

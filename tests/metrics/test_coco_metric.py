@@ -57,7 +57,7 @@ def test_the_figures_are_those_of_pycocotools(shard_dir):
         found = [
             own
             | {
-                "boxes": own["boxes"] + 3 * torch.rand(len(own["boxes"]), 1, generator=torch_rng),
+                "boxes": own["boxes"] + 3 * torch.rand(len(own["boxes"]), 1, generator=torch_rng).to(DEVICE),
                 "masks": own["masks"].roll(2, dims=2),
                 "scores": torch.rand(len(own["boxes"]), generator=torch_rng),
             }
