@@ -8,7 +8,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -244,7 +244,8 @@ class Workers:
             self._dataloader.worker_init_fn = partial(_start_worker, server.link)
         others = set(multiprocessing.active_children())
         try:
-            with no_opencv_threads():
+            # A forked worker must not collect its parent's garbage, which may hold CUDA tensors.
+            with no_opencv_threads(), no_garbage_collection() if server else nullcontext():
                 results = iter(self._dataloader)
         except _PICKLING_ERRORS as error:
             if are_forked:
@@ -299,5 +300,6 @@ def _start_worker(parent: ParentLink, worker_id: int) -> None:
     # A batch of small samples is many objects. Each collection would walk through all that the imports made, too.
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    gc.enable()
     timing.take_seconds()  # discard the timings that the fork copied from the parent
     keep_freed_memory()

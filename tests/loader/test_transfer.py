@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import os
 import threading
 import time
 from functools import partial
@@ -332,3 +333,28 @@ def test_the_workers_of_a_loader_in_a_cycle_end_without_force(stream, device, mo
     del trainer
     gc.collect()
     assert [worker.exitcode for worker in workers] == [0, 0] and not workers & set(forced)
+
+
+def test_a_forked_worker_collects_only_its_own_garbage(stream, tmp_path, monkeypatch):
+    fork = os.fork
+
+    class Garbage:
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    def fork_with_garbage():
+        cycle = [Garbage()]
+        cycle.append(cycle)
+        del cycle
+        if not (child := fork()):
+            [[] for _ in range(10 * gc.get_threshold()[0])]  # enough to start a collection
+        return child
+
+    def collecting(item):
+        assert gc.isenabled()
+        return item
+
+    monkeypatch.setattr(os, "fork", fork_with_garbage)
+    assert list(Loader(stream.map(collecting), 32, 1, multiprocessing_context="fork"))
+    gc.collect()
+    assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]
