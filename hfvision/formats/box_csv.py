@@ -65,12 +65,13 @@ _RETINANET = ["image", "xmin", "ymin", "xmax", "ymax", "label"]
 _AUTOML = ["image", "label", "xmin", "ymin", "", "", "xmax", "ymax", "", ""]
 _AUTOML_BOX = r"[^,]+(,[\d.]+){2}(,[\d.]*){2}(,[\d.]+){2}"
 _NUMBER = r"""( *[,;\t|] *"?-?[\d.]+(e[-+]?\d+)?"?)"""
+_FLAGS = r"([,;\t|] *(-?1|0)(\.0)? *){5}$"  # of five classes, where a box and its class would stand
 # The tables without a header, each by one of its lines.
 _LAYOUTS = {
     rf"^(train(ing)?|validat(e|ion)|test|unassigned|),[^,]+,{_AUTOML_BOX}": ["split", *_AUTOML],
     rf"^\w+://[^,]+,{_AUTOML_BOX}": _AUTOML,
     rf"^[^,;\t|\n]+{_NUMBER}{{4}} *[,;\t|][^,;\t|\n]+\.[a-z]\w{{2,3}}\"?{_NUMBER}{{2}}$": _MAKESENSE,
-    rf"""^[^\n]+\.[a-z]\w{{2,3}}"?{_NUMBER}{{4}} *[,;\t|][^,;\t|\n]+[,;\t|]?$""": _RETINANET,
+    rf"""^[^\n]+\.[a-z]\w{{2,3}}"?(?!{_FLAGS}){_NUMBER}{{4}} *[,;\t|][^,;\t|\n]+[,;\t|]?$""": _RETINANET,
 }
 
 
@@ -179,7 +180,8 @@ def _read_rows(document: Document, columns: ColumnsOption, chosen: Mapping[str, 
         if is_short or any(cells[len(header) :]):
             raise DataError(f"{line} has {len(cells)} cell(s), in a table with no known header. {remedy}")
         if header is _RETINANET and re.fullmatch(r"[\d.]+", name_cells(header, cells)["label"]):
-            raise DataError(f"{line} has five numbers, so the class may be the first or the last. {remedy}")
+            problem = "has five numbers, so the class may be the first or the last"
+            raise DataError(f"{line} {problem}. {remedy} If they are no boxes, use image_folder with label_column.")
         return line, name_cells(header, cells)
 
     return header, document.report.read_each(table.without_header(), read, lambda given: given[0])

@@ -458,7 +458,8 @@ def _find_classes(files: FileTree, config: _YoloConfig | None, classes: ClassesO
     names = given_classes(files, classes, "classes.txt", "obj.names", "_darknet.labels")
     if not (names := names or (config.classes() if config else ())):
         raise DataError(
-            f"{files.root} holds no YAML file with `names`, and no classes.txt. Add one, or give `classes`."
+            f"{files.root} holds no YAML file with `names`, and no classes.txt. Add one, or give `classes`. Poses need "
+            "the YAML file, with `kpt_shape` too."
         )
     return names
 

@@ -519,3 +519,48 @@ def test_one_list_of_masks_serves_two_held_out_splits(root):
     save(root / "rest.txt", "c")
     lists = {"train": "first.txt", "validation": "rest.txt", "test": "rest.txt"}
     assert sizes(built("segmentation_folder", root, ann_file=lists)[0]) == {"train": 2, "validation": 1, "test": 1}
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["id,label\n0,owl\n12,hen", "image,xmin,ymin,xmax,ymax,label\n0,4,6,20,18,owl\n12,1,2,9,5,hen"],
+    ids=["labels", "boxes"],
+)
+def test_ids_whose_zeros_a_spreadsheet_has_dropped_name_their_images(root, text):
+    photos(root, "scans/000.jpg", "scans/012.jpg")
+    save(root / "labels.csv", text)
+    stream = built("auto", root)[0]["train"]
+    assert {item.key: stream.info(n)["classes"] for n, item in enumerate(stream)} == {
+        "000.jpg": ["owl"],
+        "012.jpg": ["hen"],
+    }
+    photos(root, "scans/0012.jpg")
+    with pytest.raises(DataError, match="'12' could be"):
+        built("auto", root)
+
+
+def test_five_columns_of_flags_are_no_box_with_its_class(root):
+    photos(root)
+    save(root / "labels.csv", "image,door,hood,roof,boot,lamp\na.jpg,0,1,0,1,0\nb.jpg,1,0,0,0,0")
+    with pytest.raises(DataError, match="label_column, or list there the columns"):
+        built("auto", root)
+    flags = ["door", "hood", "roof", "boot", "lamp"]
+    assert names(root, label_column=flags) == {"train": [["boot", "hood"], ["door"]]}
+
+
+def test_pictures_to_try_a_model_on_leave_the_annotated_ones_as_train(root):
+    photos(root, "images/a.jpg", "images/b.jpg", "images/test/c.jpg")
+    for name in "ab":
+        save(root / f"images/{name}.xml", formats.voc_xml(("owl", BOXES[0])))
+    streams, told = built("auto", root)
+    assert sizes(streams) == {"train": 2}
+    assert_told(told, "c.jpg")
+
+
+def test_a_first_annotation_without_its_caption_is_named(root):
+    photos(root)
+    images = [{"id": number, "file_name": f"{name}.jpg"} for number, name in enumerate("ab")]
+    annotations = [{"id": 7, "image_id": 0, "caption": None}, {"id": 8, "image_id": 1, "caption": "An owl."}]
+    save(root / "captions_train.json", json.dumps({"images": images, "annotations": annotations}))
+    with pytest.raises(DataError, match=r"annotations\[0\] \(id 7\) has no caption"):
+        built("auto", root)

@@ -144,7 +144,7 @@ def _has_kind(document: CocoFile, kind: AnnotationKind) -> bool:
     if kind == "person_keypoints":
         return any(len(annotation.keypoints) > len("null") for annotation in annotations)
     if kind == "captions":
-        return annotations[0].caption is not None
+        return any(annotation.caption is not None for annotation in annotations)
     return annotations[0].caption is None or annotations[0].category_id is not None
 
 

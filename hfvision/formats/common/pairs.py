@@ -46,6 +46,11 @@ def path_parts(name: str) -> list[str]:
     return [part.strip() for part in split_path(fold_name(name))[-MAX_PARTS:]]
 
 
+def as_number(name: str) -> str | None:
+    """Return a name of digits without its leading zeros, which a spreadsheet drops, or None for any other name."""
+    return name.lstrip("0") or "0" if name.isdecimal() else None
+
+
 class ImageFinder:
     """Annotation tools write names such as `..\\label\\12.jpg` or `/home/user/images/a.jpg`: only their ends hold.
 
@@ -102,6 +107,7 @@ class ImageFinder:
         """Return the file of the first name that has one, or raise DataError. The names stand at `place`."""
         try:
             file = next(filter(None, (self.find_any_suffix(name, near, split) for name in names)), None)
+            file = file or self._find_by_number(names[0], near, split)
         except DataError as error:
             raise DataError(f"{place}: {error}. Keep one, or {self.remedy}.").about("missing_image") from None
         if file is None:
@@ -109,6 +115,15 @@ class ImageFinder:
                 f"{place} names {names[0]!r}, but there is no such image. Add it, take the entry out, or {self.remedy}."
             ).about("missing_image")
         return file
+
+    @cached_property
+    def _by_number(self) -> dict[Any, list[File]]:
+        return _group_files(plain_stems(self.files), lambda file, stem: as_number(stem))
+
+    def _find_by_number(self, name: str, near: str, split: str | None) -> File | None:
+        number = as_number(name)
+        names = sorted({file.name for file in self._by_number.get(number, [])}) if number else []
+        return _only_candidate(name, [file for padded in names if (file := self.find(padded, near, split))])
 
     def _closest_files(self, parts: list[str], split: str | None) -> list[File]:
         """Return the candidates whose paths share the most parts with the end of `parts`.
@@ -195,10 +210,13 @@ class FilePairs:
     def splits(self) -> dict[str, list[Pair]]:
         """The pairs of each split. Where there are splits, a loose picture with no annotation is no sample."""
         report = self.files.report
-        has_splits = any(split for split, _ in self.found)
-        if not has_splits:
+        named = {(split, pair.annotation is not None) for split, pair in self.found if split}
+        has_only_bare_test = named == {("test", False)}
+        if not named or has_only_bare_test:
             warn_if_merged({pair.image.folder for pair in self if pair.annotation}, self.files.root, report)
-        samples = [(split, pair) for split, pair in self.found if split or pair.annotation or not has_splits]
+        samples = [(split, pair) for split, pair in self.found if split or pair.annotation or not named]
+        if has_only_bare_test:
+            samples = [(split or "train", pair) for split, pair in samples]
         return group_by_split(samples, lambda pair: pair.image, "Move it into the folder of a split.", report)
 
     def orphan_messages(self) -> Iterator[tuple[File, str]]:

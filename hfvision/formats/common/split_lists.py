@@ -10,7 +10,7 @@ from hfvision.errors import DataError
 from hfvision.formats.common.annotations import Annotation
 from hfvision.formats.common.file import File, single_file
 from hfvision.formats.common.file_tree import FileTree
-from hfvision.formats.common.pairs import FilePairs, Pair, path_parts
+from hfvision.formats.common.pairs import FilePairs, Pair, as_number, path_parts
 from hfvision.formats.common.parsers import Line, read_lines
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.common.splits import HELD_OUT, ROLE_FOLDERS, group_by_split, split_of
@@ -27,8 +27,11 @@ class PairFinder:
 
     def __init__(self, pairs: Iterable[Pair]) -> None:
         self._by_ending: dict[tuple[str, ...], list[Pair]] = defaultdict(list)
+        self._by_number: dict[str | None, list[Pair]] = defaultdict(list)
         self._folders: set[str] = set()
         for pair in pairs:
+            if number := as_number(pair.stem):
+                self._by_number[number].append(pair)
             folders = path_parts(pair.image.folder)
             self._folders.update(folders)
             for name in {*path_parts(pair.stem), *path_parts(pair.image.name)}:
@@ -55,7 +58,7 @@ class PairFinder:
         return []
 
     def find(self, name: str, line: Line, split: str | None = None) -> Pair:
-        found = self.candidates(name, line.file.folder)
+        found = self.candidates(name, line.file.folder) or self._by_number.get(as_number(name), [])
         if len(found) > 1:
             found = [pair for pair in found if pair.image.name == pair.image.name.strip()] or found
             whole = [pair for pair in found if len(path_parts(pair.image.path)) == len(path_parts(name))]

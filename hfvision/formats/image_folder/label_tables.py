@@ -137,7 +137,8 @@ class _LabelTable:
         if not self._names:
             raise DataError(f"{self.file} has no column 'file_name'. Name one with file_column. {known}")
         if not self.is_complete:
-            raise DataError(f"{self.file} has no column 'label'. Name one with label_column. {known}")
+            remedy = "Name one with label_column, or list there the columns that have a 0 or 1 for each class."
+            raise DataError(f"{self.file} has no column 'label'. {remedy} {known}")
         for column in (self._names, self._labels or ""):
             self._table.has(column)  # raises if it is there twice
         return list(self._table)
