@@ -128,10 +128,11 @@ def _without_copies(rivals: list[list[str]], root: Path) -> list[list[str]]:
         tried = list(records)[:: len(records) // _IMAGES_COMPARED + 1]
         annotated = [image for image in tried if _objects_of(records[image]).get("bbox", True)]
         read.append((len(records) * len(annotated) / len(tried), len(splits), names, records, annotated))
-    (count, _, best, records, _), *others = sorted(read, key=lambda entry: entry[:2], reverse=True)
-    for other_count, _, _, other, annotated in others:
+    (count, split_count, best, records, _), *others = sorted(read, key=lambda entry: entry[:2], reverse=True)
+    for other_count, other_splits, _, other, annotated in others:
         is_copy = all(image in records and _has_same_boxes(records[image], other[image]) for image in annotated)
-        if not is_copy and other_count > _STRAY_SHARE * count:
+        tells_more = not is_copy or other_splits > split_count  # or its test images would be trained on
+        if tells_more and other_count > _STRAY_SHARE * count:
             return rivals
     return [best]
 

@@ -564,3 +564,13 @@ def test_a_first_annotation_without_its_caption_is_named(root):
     save(root / "captions_train.json", json.dumps({"images": images, "annotations": annotations}))
     with pytest.raises(DataError, match=r"annotations\[0\] \(id 7\) has no caption"):
         built("auto", root)
+
+
+def test_tables_that_split_most_of_the_annotated_images_are_not_passed_over(root):
+    photos(root, "images/a.jpg", "images/b.jpg", "images/c.jpg")
+    for name in "abc":
+        save(root / f"images/{name}.xml", formats.voc_xml(("owl", BOXES[0])))
+    for split, name in (("train", "a"), ("test", "b")):
+        save(root / f"{split}_labels.csv", f"filename,class,xmin,ymin,xmax,ymax\n{name}.jpg,owl,4,6,20,18")
+    with pytest.raises(DataError, match="box_csv and voc_detection"):
+        built("auto", root)
