@@ -221,7 +221,7 @@ def _local_files(last: Any) -> list[Path]:
     return [path for path in map(local_path, names) if path]
 
 
-def _is_mapped(dataset: Any) -> bool:
+def _has_mapped_step(dataset: Any) -> bool:
     return isinstance(dataset, datasets.IterableDataset) and bool(_mapped_steps(dataset._ex_iterable))
 
 
@@ -276,7 +276,7 @@ def _first_pass(dataset: datasets.IterableDataset) -> datasets.IterableDataset:
 def _read_column(original: Any, column: Any) -> Any:
     """Read a column with the draws of every other column."""
     return original(
-        type(column)(_first_pass(column.source), column.column_name) if _is_mapped(column.source) else column
+        type(column)(_first_pass(column.source), column.column_name) if _has_mapped_step(column.source) else column
     )
 
 
@@ -296,7 +296,7 @@ def _resolve_features(original: Any, dataset: datasets.IterableDataset) -> datas
 def _cast(original: Any, dataset: datasets.IterableDataset, *args: Any, **kwargs: Any) -> datasets.IterableDataset:
     """Convert the values too. `datasets` only declares the new features for rows that have types."""
     result = original(dataset, *args, **kwargs)
-    if not _is_mapped(dataset):
+    if not _has_mapped_step(dataset):
         return result
     cast = dataset.with_format(None).map(partial(_converted, result.features), features=result.features)
     return cast.with_format(dataset._formatting and dataset._formatting.format_type)
@@ -307,7 +307,7 @@ def _with_format(
 ) -> datasets.IterableDataset:
     """Have the formats of tables, through which the writers read, keep the features."""
     result = original(dataset, *args, **kwargs)
-    if _is_mapped(result) and result._formatting.is_table and not result._ex_iterable.iter_arrow:
+    if _has_mapped_step(result) and result._formatting.is_table and not result._ex_iterable.iter_arrow:
         result._info = dataset._resolve_features().info.copy()
         result._ex_iterable = _InArrow(result._ex_iterable, partial(_one_row, dict), result.features, Draws())
     return result
@@ -319,7 +319,7 @@ def _converted(features: datasets.Features, row: Row) -> Row:
 
 def _join(original: Any, parts: list[Any], *args: Any, **kwargs: Any) -> Any:
     """Join datasets with their classes matched by name."""
-    mapped = list(filter(_is_mapped, parts))
+    mapped = list(filter(_has_mapped_step, parts))
     if kwargs.get("axis") and mapped:
         if len(mapped) > 1:
             raise ValueError("Two mapped datasets draw apart, so their columns would not fit. Keep them in one.")

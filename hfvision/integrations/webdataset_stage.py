@@ -238,13 +238,13 @@ class _SamplesToItems:
         self._shapes: set[Any] = set()
 
     def __call__(self, samples: Iterable[Any]) -> Iterator[Item[Any]]:
-        skips = _Skips(self._handler)
+        skips = _ErrorHandling(self._handler)
         try:
             yield from self._one_pass(_Lookahead(samples), skips)
         finally:  # `with_epoch` closes a pass before its end
             skips.tell()
 
-    def _one_pass(self, following: "_Lookahead", skips: "_Skips") -> Iterator[Item[Any]]:
+    def _one_pass(self, following: "_Lookahead", skips: "_ErrorHandling") -> Iterator[Item[Any]]:
         # A worker that persists counts its passes. One that does not starts from 0 again, but with a new seed.
         worker = worker_info()
         shards = TarShards()
@@ -326,7 +326,7 @@ class _SamplesToItems:
         return ForeignRows(features, self._samples.layout, first_rows=[*self._first_rows[1:], values])
 
 
-class _Skips:
+class _ErrorHandling:
     """Asks the handler about the errors of one pass, and tells how many samples were skipped."""
 
     def __init__(self, handler: Handler | None) -> None:
