@@ -138,7 +138,7 @@ class Stream(Generic[Sample]):
         stream. Any other change of the data, such as a new build with more images, moves a few.
         Images with the same bytes stay together. So do the tiles of an image, and Roboflow's augmented copies of it,
         which count as one. So do the frames of a video, unless `group` is a field or a function. Videos of one name in
-        two datasets count as two, unless they share frames or `group` is "video".
+        two datasets stay together too, since each may be a part of one video.
 
         After a `map`, both streams have its transforms, and the choice is the same as before it.
 
