@@ -92,6 +92,14 @@ def key_of(*numbers: Any) -> Any:
     return key
 
 
+def count_earlier_uses(values: np.ndarray) -> np.ndarray:
+    """Count how often each of (N,) values occurs before its place, as (N,) int64."""
+    order = np.argsort(values, kind="stable")
+    uses = np.empty(len(values), np.int64)
+    uses[order] = np.arange(len(values)) - values[order].searchsorted(values[order])
+    return uses
+
+
 @cache
 def code_digest() -> str:
     """Hash every module of hfvision."""

@@ -54,7 +54,7 @@ from hfvision.integrations.sample_pipeline import (
 from hfvision.shards.schema import Row, describe
 from hfvision.streams.seeded_dataset import dataloader_seed
 from hfvision.streams.stream import Stream
-from hfvision.utils import to_numpy
+from hfvision.utils import count_earlier_uses, to_numpy
 
 _TABLE_FORMATS = ("arrow", "pandas", "polars")
 
@@ -251,7 +251,7 @@ class MappedDataset(datasets.Dataset):
         """Choose rows by their numbers."""
         numbers = np.asarray(indices if hasattr(indices, "__len__") else list(indices), np.int64)
         rows = self.data.rows.take(numbers)
-        repeats = _earlier_occurrences(np.arange(len(self))[numbers])
+        repeats = count_earlier_uses(np.arange(len(self))[numbers])
         return self._with(rows=Redrawn(rows, repeats) if repeats.any() else rows)
 
     def train_test_split(self, *args: Any, **kwargs: Any) -> datasets.DatasetDict:
@@ -342,14 +342,6 @@ class MappedDataset(datasets.Dataset):
         numbers = datasets.Dataset.from_dict({"number": np.arange(len(self))}).to_iterable_dataset(num_shards)
         rows = expand_iterable(numbers, partial(_numbered_row, self.with_format(None)), self.info, self.data.draws)
         return rows.with_format(self._format_type) if self._format_type else rows
-
-
-def _earlier_occurrences(numbers: np.ndarray) -> np.ndarray:
-    """Count for each number how often it comes before."""
-    order = numbers.argsort(kind="stable")
-    counts = np.empty_like(numbers)
-    counts[order] = np.arange(len(numbers)) - numbers[order].searchsorted(numbers[order])
-    return counts
 
 
 def _numbered_row(dataset: MappedDataset, values: Row, reading: Any) -> list[Row]:

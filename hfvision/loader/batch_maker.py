@@ -28,6 +28,7 @@ from hfvision.streams.stages.base import (
     Part,
     Stage,
     columns_from_items,
+    filled_blocks,
     is_one_image,
     push_down,
     sources,
@@ -283,7 +284,7 @@ def parse_skip_keys(given: Iterable[str], stage: Stage) -> frozenset[str]:
 def _find_keys(stage: Stage, wanted: set[str], column: str = "key") -> Iterator[tuple[str, int]]:
     """Yield each of the wanted keys that a stage has, with its position."""
     read = stage.columns if stage.traits.has_columns else partial(columns_from_items, stage)
-    for block in np.flatnonzero(stage.block_sizes).tolist() if wanted else ():
+    for block in filled_blocks(stage) if wanted else ():
         keys = read(block, [column])[column]
         for row in pc.indices_nonzero(pc.is_in(keys, pa.array(list(wanted)))).to_pylist():
             yield keys[row].as_py(), stage.blocks.starts.item(block) + row

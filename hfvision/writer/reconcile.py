@@ -21,6 +21,7 @@ from hfvision.targets.base import Relabeling
 from hfvision.targets.class_maps import extend_metainfo
 from hfvision.targets.detection import relabel_column
 from hfvision.targets.registry import task_kind
+from hfvision.utils import count_earlier_uses
 from hfvision.writer.tasks import NewShard, Schema, Staging
 
 _REPEAT_REMEDY = (
@@ -127,7 +128,7 @@ def distinct_keys(
 ) -> Iterator[list[str] | None]:
     """Yield new keys for each shard that needs them. A generated key that repeats gets a suffix such as "#2"."""
     hashes = np.concatenate([new.summary.keys for new in new_shards])
-    repeats = _count_earlier_uses(stored.keys, hashes)
+    repeats = count_earlier_uses(np.concatenate([stored.keys, hashes]))[len(stored.keys) :]
     taken = {*stored.keys.tolist(), *hashes.tolist()} if repeats.any() else set()
     for new, counts in zip(new_shards, _split_by_shard(repeats, new_shards), strict=True):
         keys = index_of(new).column("key").to_pylist() if counts.any() else []
@@ -164,22 +165,13 @@ def distinct_ids(new_shards: Sequence[NewShard], stored: StoredRows) -> list[np.
     return _split_by_shard(ids, new_shards)
 
 
-def _count_earlier_uses(stored: np.ndarray, new: np.ndarray) -> np.ndarray:
-    """Count, for each new value, how often it occurs among the stored ones and the new ones before it."""
-    values = np.concatenate([stored, new])
-    order = np.argsort(values, kind="stable")
-    uses = np.empty(len(values), np.int64)
-    uses[order] = np.arange(len(values)) - values[order].searchsorted(values[order])
-    return uses[len(stored) :]
-
-
 def _first_clash(stored: np.ndarray, by_shard: Sequence[np.ndarray], among_shards: bool) -> int | None:
     """Find the first new row whose id is stored already, or with `among_shards` is in an earlier new shard."""
     ids = np.concatenate(by_shard)
     clashes = np.isin(ids, stored)
     if among_shards:
-        within_shards = np.concatenate([_count_earlier_uses(stored[:0], shard_ids) for shard_ids in by_shard])
-        clashes |= _count_earlier_uses(stored[:0], ids) > within_shards
+        within_shards = np.concatenate([count_earlier_uses(shard_ids) for shard_ids in by_shard])
+        clashes |= count_earlier_uses(ids) > within_shards
     clashes &= ids != NO_ID
     return int(clashes.argmax()) if clashes.any() else None
 

@@ -30,7 +30,7 @@ def box_object(xyxy: Sequence[float], category: int, **fields: Any) -> ObjectFie
 
 
 def box_ring(xywh: Sequence[float]) -> list[float]:
-    """Return the corners of an upright box as flat x, y numbers."""
+    """Return the corners of an upright box as flat x, y numbers, clockwise from the top left."""
     left, top, width, height = xywh
     return [left, top, left + width, top, left + width, top + height, left, top + height]
 

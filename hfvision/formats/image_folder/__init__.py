@@ -9,7 +9,7 @@ from hfvision.data.file_raster import TIFF_SUFFIXES
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError
 from hfvision.formats.common.annotations import Annotation, Splits, all_annotations, tag_contents, tag_labels
-from hfvision.formats.common.class_names import ClassesOption, given_classes, names_of_numbers
+from hfvision.formats.common.class_names import ClassesOption, are_numbers, given_classes, names_of_numbers
 from hfvision.formats.common.declaration import Declaration, Options
 from hfvision.formats.common.downloads import HUB, Download
 from hfvision.formats.common.extra_fields import ExtraFields
@@ -132,8 +132,8 @@ def _class_names(splits: Splits, listed: Collection[str] = ()) -> tuple[str, ...
     """Sort the class names as text, as torchvision's ImageFolder does, but a table's numbers as numbers."""
     entries = [entry for entry in all_annotations(splits) if entry.tags]
     names = {*listed, *tag_labels(splits)}
-    are_numbers = all(name.isdecimal() and len(name) < 100 for name in names)
-    return tuple(sorted(names, key=int if are_numbers and not any(isinstance(e.place, File) for e in entries) else str))
+    by_number = are_numbers(names) and not any(isinstance(entry.place, File) for entry in entries)
+    return tuple(sorted(names, key=int if by_number else str))
 
 
 def _eurosat_files(options: Options) -> list[Download]:

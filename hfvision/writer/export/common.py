@@ -12,7 +12,6 @@ from hfvision.data.file_raster import FileRaster
 from hfvision.data.masks import CompactMask, stored_shape
 from hfvision.data.metainfo import Metainfo
 from hfvision.errors import DataError, Tally, warn
-from hfvision.formats.common.annotations import corners
 from hfvision.formats.common.images import encode_png
 from hfvision.formats.common.pairs import fold_name
 from hfvision.shards.schema import Row
@@ -208,12 +207,6 @@ def single_objects(row: Row, report: ExportReport) -> list[StoredObject]:
     for _ in filter(is_region, objects):
         report.add("a crowd or an ignored region is left out, so that it does not train as an object", row["key"])
     return [found for found in objects if not is_region(found)]
-
-
-def box_corners(found: StoredObject) -> list[float]:
-    """Return the four x, y corners of an object's upright box as flat numbers, clockwise from the top left."""
-    left, top, width, height = found["bbox"]
-    return [number for corner in corners(left, top, left + width, top + height) for number in corner]
 
 
 def is_region(found: StoredObject) -> bool:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hfvision.formats.common.class_names import distinct_names
+from hfvision.formats.common.objects import box_ring
 from hfvision.formats.common.report import Reporter
 from hfvision.formats.dota import infer_classes
-from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, box_corners, single_objects
+from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, single_objects
 
 
 def write(splits: Sequence[ExportedSplit], out: Path, report: ExportReport) -> None:
@@ -24,7 +25,7 @@ def write(splits: Sequence[ExportedSplit], out: Path, report: ExportReport) -> N
             report.add_ids(row, number, split.metainfo)
             lines = []
             for found in single_objects(row, report):
-                corners = found.get("corners") or box_corners(found)
+                corners = found.get("corners") or box_ring(found["bbox"])
                 difficult = found["difficult"] if found.get("difficult") in (1, 2) else 0
                 name = names[found["category"]]
                 used.add(name)

@@ -12,17 +12,10 @@ import yaml
 from hfvision.data.extras import file_raster
 from hfvision.data.masks import Patch, Polygons, as_patch
 from hfvision.data.metainfo import Metainfo
+from hfvision.formats.common.objects import box_ring
 from hfvision.shards.schema import Row
 from hfvision.window import Size
-from hfvision.writer.export.common import (
-    ExportedSplit,
-    ExportReport,
-    FileNames,
-    StoredObject,
-    box_corners,
-    mask_of,
-    single_objects,
-)
+from hfvision.writer.export.common import ExportedSplit, ExportReport, FileNames, StoredObject, mask_of, single_objects
 
 CONFIG = "data.yaml"
 _SLACK = 0.01  # Ultralytics drops an image that has a number further beyond 0 to 1
@@ -126,7 +119,7 @@ def _polygon(found: StoredObject, size: Size, note: _Note) -> list[float]:
         return _to_shares(shape.rings[0], size, note).ravel().tolist()
     if (patch := as_patch(shape, size)).is_blank:
         note("an object without a mask gets its box as its polygon")
-        return _to_shares(box_corners(found), size, note).ravel().tolist()
+        return _to_shares(box_ring(found["bbox"]), size, note).ravel().tolist()
     note("a mask that is RLE or has several parts is traced as one polygon")
     return _to_shares(_trace_outline(patch), size, note).ravel().tolist()
 
