@@ -199,13 +199,14 @@ class KernelServer:
         self._connection, theirs = Pipe()
         self.link = ParentLink(theirs, make_lock())
         _served.add(self._connection)
-        weakref.finalize(self, _hang_up, theirs, os.getpid()).atexit = False
+        weakref.finalize(self, hang_up, theirs, os.getpid()).atexit = False
 
     def start(self) -> None:
         threading.Thread(target=_serve, args=(self._connection,), name="hfvision-kernels", daemon=True).start()
 
 
-def _hang_up(connection: Connection, process: int) -> None:
+def hang_up(connection: Connection, process: int) -> None:
+    """End a pipe for both sides, if this is the process with that id and no fork of it."""
     if os.getpid() == process:
         with suppress(OSError), socket.socket(fileno=os.dup(connection.fileno())) as end:
             end.shutdown(socket.SHUT_RDWR)  # closing would leave it open in every fork

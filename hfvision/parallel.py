@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from functools import lru_cache
+from multiprocessing.process import BaseProcess
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import cv2
@@ -100,6 +101,22 @@ def no_opencv_threads() -> Iterator[None]:
         cv2.setNumThreads(threads)
 
 
+def prepare_child() -> None:
+    """Make a worker process leave Ctrl-C to its parent, and end if the parent is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # its pool of threads does not survive a fork
+    threading.Thread(target=_end_with_parent, args=(multiprocessing.parent_process(),), daemon=True).start()
+
+
+def _end_with_parent(parent: BaseProcess) -> None:
+    # A parent seems alive while any later fork of it is. The child of a fork server keeps its parent id.
+    first_id = os.getppid()
+    while parent.is_alive() and os.getppid() == first_id:
+        time.sleep(_WATCH_SECONDS)
+    os._exit(1)
+
+
 @contextmanager
 def _threads(function: Callable[[Any], Any], workers: int | None) -> Iterator[_Pool]:
     count = workers or default_workers()
@@ -114,7 +131,7 @@ def _threads(function: Callable[[Any], Any], workers: int | None) -> Iterator[_P
 def _processes(function: Callable[[Any], Any], workers: int | None) -> Iterator[_Pool]:
     """Fork the workers, so that nothing is pickled and the user's script needs no `__main__` guard."""
     count = workers or default_workers()
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_fork, (function, os.getpid()))
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_fork, (function,))
 
     def submit(task: Any) -> Callable[[], Any]:
         with no_opencv_threads():  # the first task starts the workers
@@ -132,17 +149,9 @@ def _processes(function: Callable[[Any], Any], workers: int | None) -> Iterator[
         pool.shutdown(cancel_futures=True)
 
 
-def _start_fork(function: Callable[[Any], Any], parent: int) -> None:
-    def end_with_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(_WATCH_SECONDS)
-        os._exit(1)
-
+def _start_fork(function: Callable[[Any], Any]) -> None:
     _function_of_fork.append(function)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops them
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(1)  # its pool of threads does not survive a fork
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    prepare_child()
 
 
 def _run_in_fork(task: Any) -> tuple[Any, list[str]]:

@@ -157,13 +157,14 @@ class Loader(Generic[Sample]):
         is_native = stream.metainfo.pixels == "native"
         self._normalization = None if normalize is None else Normalization(normalize, is_native)
         self._num_workers = at_least(0, num_workers, "num_workers")
+        if timeout < 0:
+            raise ValueError(f"timeout is a number of seconds, or 0 for no limit, not {timeout}.")
         self._new_workers = partial(
             Workers,
             count=self._num_workers,
             device=self._device,
             prefetch_factor=at_least(1, prefetch_factor, "prefetch_factor"),
-            persistent_workers=persistent_workers,
-            multiprocessing_context=multiprocessing_context,
+            context=multiprocessing_context,
             timeout=timeout,
         )
         self._persistent = persistent_workers

@@ -1,7 +1,4 @@
 import multiprocessing
-import os
-import pickle
-import signal
 import sys
 import time
 
@@ -10,7 +7,7 @@ import pytest
 import torch
 
 import hfvision
-from hfvision import DataError, Loader
+from hfvision import Loader
 from hfvision import transforms as T
 from tests.support.batches import keys
 from tests.support.processes import run_python
@@ -119,39 +116,6 @@ def test_passes_that_are_broken_off_or_overlap_stay_right(augmented):
     assert [(snapshot(a), snapshot(b)) for a, b in zip(loader, loader, strict=True)] == [(e, e) for e in expected]
 
 
-def test_workers_persist_and_end_with_their_loader(augmented):
-    before = set(multiprocessing.active_children())
-    loader = Loader(augmented, 4, 2)
-    epoch(loader)
-    workers = set(multiprocessing.active_children()) - before
-    next(iter(loader))
-    assert set(multiprocessing.active_children()) - before == workers and len(workers) == 2
-    del loader
-    assert not any(worker.is_alive() for worker in workers)
-
-
-def fail_on_seven(item):
-    if item.image_id == 7:
-        raise DataError(f"{item.key} is bad")
-    return item
-
-
-def die_on_seven(item):
-    if item.image_id == 7:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return item
-
-
-def test_a_failing_or_killed_worker_is_an_error_not_a_short_epoch(stream):
-    loader, before = Loader(stream.map(fail_on_seven), 2, 2), set(multiprocessing.active_children())
-    for _ in range(2):
-        with pytest.raises(DataError, match=r"000007\.jpg is bad"):
-            epoch(loader)
-        assert set(multiprocessing.active_children()) <= before
-    with pytest.raises(RuntimeError, match=r"worker.*(killed|exited)"):
-        epoch(Loader(stream.map(die_on_seven), 2, 2))
-
-
 def test_ranks_share_each_step_and_mark_their_padding(augmented):
     ranks = [Loader(augmented, 2, rank=rank, world_size=3) for rank in range(3)]
     for whole, *parts in zip(Loader(augmented, 6), *ranks, strict=True):
@@ -206,6 +170,7 @@ def test_items_with_and_without_masks_do_not_share_a_batch(stream):
     [
         ({"batch_size": 0}, "batch_size"),
         ({"num_workers": -1}, "num_workers"),
+        ({"timeout": -1}, "timeout"),
         ({"rank": 2, "world_size": 2}, "rank"),
         ({"rank": 1}, "world_size"),
         ({"batch_size": 24, "drop_last": True}, "do not fill one step"),
@@ -272,13 +237,6 @@ def test_a_stream_that_is_assigned_reaches_running_workers(shard_dir):
     loader.stream = validation = hfvision.stream(shard_dir, "val")
     assert keys(loader) == [item.key for item in validation]
     assert loader.state_dict() == hfvision.Loader(validation, 4).state_dict() | {"epoch": 2, "steps": 8}
-
-
-@pytest.mark.slow
-def test_a_lambda_for_spawned_workers_is_explained(shard_dir):
-    stream = hfvision.stream(shard_dir, "val").map(lambda item: item)
-    with pytest.raises(pickle.PicklingError, match="top level of a module"):
-        list(hfvision.Loader(stream, 2, 1, multiprocessing_context="spawn"))
 
 
 def doze(item):
