@@ -170,6 +170,14 @@ def test_what_is_unclear_is_refused_with_its_remedy(tmp_path, shapes, properties
     assert read(tmp_path, **remedy)[0].target.masks.any(axis=(1, 2)).tolist() == [True] * len(shapes)
 
 
+@pytest.mark.parametrize("depth", ["0.5", "NaN"])
+def test_a_slip_in_the_json_is_shown_by_its_line(tmp_path, depth):
+    scene(tmp_path / "data/a.tif")
+    save(tmp_path / "data/a.geojson", f'{{"type": "Feature",\n"properties": {{"depth": {depth}}}\n"geometry": null}}')
+    with pytest.raises(DataError, match=r"a\.geojson is not valid JSON.* line 3"):
+        read(tmp_path)
+
+
 def test_a_file_that_gdal_would_take_for_another_format_is_refused(tmp_path):
     scene(tmp_path / "data/a.tif")
     save(tmp_path / "data/a.gpkg", "<OGRVRTDataSource></OGRVRTDataSource>")

@@ -3,6 +3,7 @@
 import base64
 import codecs
 import io
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -136,7 +137,7 @@ def explain_json_errors(file: File, data: bytes, advice: str = "") -> Iterator[N
         yield
     except msgspec.ValidationError as error:
         raise DataError(f"{file}: {error}. Correct it, or take it out.") from None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, json.JSONDecodeError, UnicodeError, RecursionError) as error:
         problem = f"{file} is not valid JSON: {_describe_json_error(error, data)}"
         raise DataError(f"{problem}. Repair it or export it again, as UTF-8.{advice}") from None
 

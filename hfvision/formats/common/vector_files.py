@@ -15,7 +15,7 @@ import numpy as np
 from hfvision.errors import DataError
 from hfvision.formats.common import limits
 from hfvision.formats.common.file import File
-from hfvision.formats.common.parsers import number, read_xml
+from hfvision.formats.common.parsers import explain_json_errors, number, read_xml
 from hfvision.formats.common.report import Location
 
 PIXELS = "pixels"
@@ -76,12 +76,10 @@ def _read_geojson(file: File) -> Layer:
     import shapely
 
     data = file.read(limits.ANY_FILE).removeprefix(codecs.BOM_UTF8)
-    try:
+    with explain_json_errors(file, data):
         if re.search(rb":\s*NaN", data):  # it is no JSON, but Python and QuPath write it
             data = msgspec.json.encode(json.loads(data))
         found = msgspec.json.decode(data, type=_Feature | list[_Feature])  # QuPath also writes a bare list
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise DataError(f"{file} is not valid GeoJSON: {error}. Repair it or export it again, as UTF-8.") from None
     whole = _Feature("FeatureCollection", features=found) if isinstance(found, list) else found
     features = [whole] if whole.features is None else whole.features
     texts = np.array([bytes(feature.geometry) for feature in features], object)
