@@ -3,6 +3,7 @@
 import difflib
 import logging
 import operator
+import pickle
 import re
 import sys
 import textwrap
@@ -38,6 +39,8 @@ FaultKind = Literal[
     "unclear_split",
     "left_out",
 ]
+
+PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
 
 STOPPED = "A function raised StopIteration, as a bare next(...) does when nothing is left. Give that a default."
 _SAMPLE_NOTE = "Raised for the sample"

@@ -103,14 +103,14 @@ def no_opencv_threads() -> Iterator[None]:
 
 def prepare_child() -> None:
     """Make a worker process leave Ctrl-C to its parent, and end if the parent is killed."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, lambda *_: None)  # programs that it runs would inherit SIG_IGN
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # its pool of threads does not survive a fork
     threading.Thread(target=_end_with_parent, args=(multiprocessing.parent_process(),), daemon=True).start()
 
 
 def _end_with_parent(parent: BaseProcess) -> None:
-    # A parent seems alive while any later fork of it is. The child of a fork server keeps its parent id.
+    # is_alive misses the end of a parent that has a later fork, and the id misses that of one with a fork server.
     first_id = os.getppid()
     while parent.is_alive() and os.getppid() == first_id:
         time.sleep(_WATCH_SECONDS)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from hfvision import timing
+from hfvision.errors import PICKLING_ERRORS
 from hfvision.loader.batch import Batch
 from hfvision.loader.collate import ALIGNMENT, assemble, to_tensors, write_pending
 from hfvision.loader.device import Normalizer
@@ -59,7 +60,7 @@ def transform_batch(fields: BatchFields, function: Function, context: Context) -
     packer = _Packer(file)
     try:
         packer.dump(batch if result is None else result)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
+    except PICKLING_ERRORS as error:
         raise TypeError(f"The batch from {function!r} cannot be pickled: {error}. Give it only plain values.") from None
     small = np.zeros(packer.sizes["small"], np.uint8)
     packer.write("small", small)

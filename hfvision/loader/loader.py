@@ -1,5 +1,6 @@
 """`Loader`: the batches of a stream, epoch after epoch."""
 
+import multiprocessing
 import operator
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -157,8 +158,10 @@ class Loader(Generic[Sample]):
         is_native = stream.metainfo.pixels == "native"
         self._normalization = None if normalize is None else Normalization(normalize, is_native)
         self._num_workers = at_least(0, num_workers, "num_workers")
-        if timeout < 0:
+        if timeout and timeout < 0:
             raise ValueError(f"timeout is a number of seconds, or 0 for no limit, not {timeout}.")
+        if isinstance(multiprocessing_context, str):
+            one_of(multiprocessing_context, "multiprocessing_context", multiprocessing.get_all_start_methods())
         self._new_workers = partial(
             Workers,
             count=self._num_workers,
@@ -292,6 +295,10 @@ class Loader(Generic[Sample]):
         ((batch, packed),) = Transfer(self._device, self._normalization).batches(iter([made]), from_workers=False)
         self._report(packed, set())
         return batch
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the workers, so that a copy starts its own."""
+        return vars(self) | {"_idle_workers": None, "_busy_workers": set()}
 
     def __len__(self) -> int:
         """Count the steps of a whole epoch."""
@@ -439,7 +446,6 @@ class Loader(Generic[Sample]):
         reweighted = sampled_by_function(maker.dataset.stage)
         decoding = dataset.stage.traits.shared_decoding
         decodes_ahead = self._num_workers > 1 and decoding is not None and decoding.image_bytes > 0
-        # `jobs` must not refer to the Loader: the workers keep it, and that cycle would delay their shutdown.
         jobs = map(partial(_make_job, schedule, epoch, (start.total or 0) - start.step, decodes_ahead), steps)
         with ExitStack() as stack:
             for stage in reweighted:  # before the workers start, which then have the same weights

@@ -29,12 +29,14 @@ class PinnedSlots:
 
     def pin(self, slot: int, nbytes: int) -> None:
         """Pin the start of a slot. Where the system refuses, copies from it are only slower."""
-        if self._is_refused or nbytes <= len(self._pinned.get(slot, ())):
+        if nbytes <= len(self._pinned.get(slot, ())):
             return
-        buffer = self._slots.buffer(slot, min(int(_ROOM_TO_GROW * nbytes), self._slots.slot_bytes))
         with torch.cuda.device(self._device):
-            if slot in self._pinned:
+            if slot in self._pinned:  # even after a refusal, so that no batch is pinned only in part
                 _unpin(self._pinned.pop(slot))
+            if self._is_refused:
+                return
+            buffer = self._slots.buffer(slot, min(int(_ROOM_TO_GROW * nbytes), self._slots.slot_bytes))
             status = torch.cuda.cudart().cudaHostRegister(buffer.ctypes.data, len(buffer), _FOR_ALL_GPUS)
             if int(status):
                 self._is_refused = True
@@ -74,7 +76,7 @@ class SlotPool:
 
     def __init__(self, in_flight: int, device: torch.device | None = None) -> None:
         """Make the buffers, which are pinned if the batches go to a CUDA `device`."""
-        self._count = in_flight + _MAX_HELD + 1
+        self._count = in_flight + _MAX_HELD + 1  # the next job is sent before a batch is received
         self.slots = SharedSlots.create(self._count)
         self._pinned = PinnedSlots(self.slots, device) if device is not None and device.type == "cuda" else None
         self._with_workers: set[int] = set()

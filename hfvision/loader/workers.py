@@ -1,7 +1,7 @@
 """The Loader's worker processes.
 
-A job goes to its worker through a pipe. The batch comes back in a shared buffer, and the pipe has only its size. This
-spares the training process the queues and threads of torch's DataLoader, since it limits the rate on a GPU.
+A job goes to its worker through a pipe. The batch comes back in a shared buffer, and the pipe tells its size or an
+error. On a GPU the training process limits the rate, and this takes less of its time than torch's DataLoader.
 """
 
 import gc
@@ -11,7 +11,6 @@ import pickle
 import signal
 import threading
 import time
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -30,9 +29,11 @@ import torch
 from torch.utils.data._utils import worker as torch_worker
 
 from hfvision import timing
+from hfvision.errors import PICKLING_ERRORS
 from hfvision.kernel_cache import KernelServer, ParentLink, hang_up, has_compiled_since, load_cached_kernels
 from hfvision.loader.batch_maker import BatchJob, BatchMaker, HostBatch, PackedBatch
 from hfvision.loader.worker_buffers import SlotPool
+from hfvision.loader.worker_errors import PackedError, ended_error
 from hfvision.parallel import no_opencv_threads, prepare_child
 from hfvision.streams.shared_memory import SharedSlots
 from hfvision.transforms.base import seeded_globals
@@ -41,10 +42,9 @@ from hfvision.utils import keep_freed_memory, no_garbage_collection
 BATCHES_AHEAD = 2
 _OBJECTS_PER_COLLECTION = 20_000
 _CHECK_SECONDS = 1
-_STOP_SECONDS = 5
-_PICKLING_ERRORS = (pickle.PicklingError, AttributeError, TypeError)
+_STOP_SECONDS = 1
 
-_Answer = tuple[int, int] | Exception
+_Answer = tuple[int, int] | PackedError
 """Where the pickled `PackedBatch` begins and ends in the job's slot, after the large arrays. Or the job's error."""
 
 
@@ -92,8 +92,8 @@ class Workers:
             self._send(islice(turns, self._jobs_ahead))
             while self._unanswered:
                 worker, slot = self._unanswered.popleft()
-                if isinstance(answer := self._wait_for(worker), Exception):
-                    raise answer
+                if isinstance(answer := self._wait_for(worker), PackedError):
+                    raise answer.unpack()
                 self._send(islice(turns, 1))
                 yield self._receive(slot, *answer)
                 if os.getpid() != self._parent:  # it would take answers that the parent waits for
@@ -124,7 +124,7 @@ class Workers:
                     with theirs:
                         process.start()
                     self._workers.append(_Worker(process, ours))
-        except _PICKLING_ERRORS as error:
+        except PICKLING_ERRORS as error:
             if are_forked:
                 raise
             raise pickle.PicklingError(
@@ -148,7 +148,7 @@ class Workers:
         while not worker.connection.poll(min(self._timeout or _CHECK_SECONDS, _CHECK_SECONDS)):
             for other in self._workers:  # since this one may be waiting for another
                 if not other.process.is_alive():
-                    raise _ended_error(other.process)
+                    raise self._ended(other)
             if self._timeout and time.monotonic() - start >= self._timeout:
                 if not has_compiled_since(start):
                     raise RuntimeError(
@@ -159,24 +159,15 @@ class Workers:
         try:
             return worker.connection.recv()
         except (EOFError, ConnectionError):
-            raise _ended_error(worker.process) from None
+            raise self._ended(worker) from None
+
+    def _ended(self, worker: _Worker) -> BaseException:
+        # Python stops the workers at its exit, when a daemon thread may still be waiting for them.
+        return ended_error(worker.process) if self._stop.alive else SystemExit()
 
     def _receive(self, slot: int, start: int, end: int) -> HostBatch:
-        buffer = self._pool.receive(slot, end)
-        return HostBatch(pickle.loads(buffer[start:].data), buffer[:start])
-
-
-def _ended_error(process: BaseProcess) -> RuntimeError:
-    process.join(_STOP_SECONDS)
-    code = process.exitcode or 0
-    if code == -signal.SIGKILL:
-        return RuntimeError(
-            f"A worker (pid {process.pid}) was killed, as when memory runs out. Use fewer workers or smaller batches."
-        )
-    cause = f"was killed by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with the code {code}"
-    return RuntimeError(
-        f"A worker (pid {process.pid}) {cause}. See what it printed, or use num_workers=0 to run its work here."
-    )
+        packed = pickle.loads(memoryview(self._pool.slots.borrow(slot, end))[start:end])
+        return HostBatch(packed, self._pool.receive(slot, packed.nbytes))
 
 
 def _stop_workers(workers: list[_Worker], parent: int) -> None:
@@ -186,10 +177,13 @@ def _stop_workers(workers: list[_Worker], parent: int) -> None:
     for worker in workers:
         hang_up(worker.connection, parent)
     deadline = time.monotonic() + _STOP_SECONDS
-    for worker in workers:
-        worker.process.join(max(deadline - time.monotonic(), 0))
-        if worker.process.is_alive():
+    try:
+        for worker in workers:
+            worker.process.join(max(deadline - time.monotonic(), 0))
+    finally:  # also after another Ctrl-C
+        for worker in workers:
             worker.process.kill()
+        for worker in workers:
             worker.process.join()
 
 
@@ -235,7 +229,7 @@ def _answer(maker: BatchMaker, slots: SharedSlots, job: BatchJob, slot: int) -> 
         end = packed.nbytes + len(pickled)
         slots.buffer(slot, end).data[packed.nbytes :] = pickled
     except Exception as error:
-        return _with_traceback_as_note(error)
+        return PackedError.of(error)
     return packed.nbytes, end
 
 
@@ -243,25 +237,13 @@ def _pickle_batch(packed: PackedBatch) -> bytes:
     """Pickle a batch, or name the extra that stands in the way."""
     try:
         return pickle.dumps(packed)
-    except _PICKLING_ERRORS:
+    except PICKLING_ERRORS:
         for fields in (packed.fields, *packed.fields.views.values()):
             for name, value in fields.extras.items():
                 try:
                     pickle.dumps(value)
-                except _PICKLING_ERRORS as error:
+                except PICKLING_ERRORS as error:
                     raise TypeError(
                         f"The extra {name!r} cannot leave a worker: {error}. Make it a plain value, or leave it out."
                     ) from None
         raise
-
-
-def _with_traceback_as_note(error: Exception) -> Exception:
-    """Copy an error for the training process. One that does not survive pickling becomes a RuntimeError."""
-    message = "".join(traceback.format_exception_only(error))
-    note = "In a worker:\n" + "".join(traceback.format_exception(error)).removesuffix(message)
-    try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
-        copy.add_note(note)
-    except Exception:
-        return RuntimeError(f"{message}{note}")
-    return copy

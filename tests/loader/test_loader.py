@@ -170,6 +170,7 @@ def test_items_with_and_without_masks_do_not_share_a_batch(stream):
     [
         ({"batch_size": 0}, "batch_size"),
         ({"num_workers": -1}, "num_workers"),
+        ({"multiprocessing_context": "frok"}, "multiprocessing_context 'frok'. Did you mean 'fork'"),
         ({"timeout": -1}, "timeout"),
         ({"rank": 2, "world_size": 2}, "rank"),
         ({"rank": 1}, "world_size"),

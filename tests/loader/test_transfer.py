@@ -322,7 +322,8 @@ def test_a_device_without_float64_gets_float32(stream, monkeypatch):
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-def test_the_workers_of_a_loader_in_a_cycle_end_without_force(stream, device):
+def test_the_workers_of_a_loader_in_a_cycle_end_without_force(stream, device, monkeypatch):
+    monkeypatch.setattr("hfvision.loader.workers._STOP_SECONDS", 60)
     others = set(multiprocessing.active_children())
     trainer = [Loader(stream, 32, 2, device=device)]
     trainer.append(trainer)

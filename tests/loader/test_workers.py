@@ -1,3 +1,5 @@
+import copy
+import json
 import multiprocessing
 import os
 import pickle
@@ -6,7 +8,11 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
+import tracemalloc
+import weakref
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -17,6 +23,7 @@ import hfvision
 from hfvision import DataError, Loader
 from hfvision import transforms as T
 from hfvision.loader import workers
+from hfvision.utils import no_garbage_collection
 from tests.support.batches import keys
 
 
@@ -85,6 +92,69 @@ def test_an_error_is_the_same_as_without_workers_and_has_their_traceback(stream,
         keys(Loader(failing, 2, 2))
     assert (str(there.value), there.value.filename) == (str(here.value), str(tmp_path / "absent"))
     assert "in run_on_seven" in there.value.__notes__[-1]
+
+
+class UnreadableError(Exception):
+    def __init__(self, names):
+        super().__init__(f"cannot read {len(names)} files")
+        self.names = names
+
+
+class LockedError(OSError):
+    def __init__(self):
+        super().__init__("it is locked")
+        self.lock = threading.Lock()
+
+
+def throw(kind, *arguments):
+    raise kind(*arguments)
+
+
+@pytest.mark.parametrize(
+    "action", [partial(json.loads, "{"), partial(throw, UnreadableError, ["a", "b"]), partial(throw, LockedError)]
+)
+def test_an_error_that_pickle_would_change_keeps_its_class_message_and_notes(stream, action):
+    def caught(num_workers):
+        with pytest.raises(Exception, match="for the sample '000007") as raised:
+            keys(Loader(stream.map(partial(run_on_seven, action)), 2, num_workers))
+        return raised.value
+
+    here, there = caught(0), caught(1)
+    assert (type(there), str(there), there.__notes__[:-1]) == (type(here), str(here), here.__notes__)
+    assert getattr(there, "names", None) == getattr(here, "names", None)
+
+
+def test_a_caught_error_frees_the_buffers_without_the_garbage_collector(stream, monkeypatch):
+    pools, start = [], workers.SlotPool.__init__
+    monkeypatch.setattr(
+        workers.SlotPool, "__init__", lambda pool, *given: pools.append(weakref.ref(pool)) or start(pool, *given)
+    )
+    with no_garbage_collection():
+        with suppress(DataError):
+            keys(Loader(stream.map(fail_on_seven), 2, 1))
+        assert [pool() for pool in pools] == [None]
+
+
+def with_blob(item):
+    return item.replace(extras={"blob": bytes(10**6)})
+
+
+def test_a_kept_batch_does_not_keep_its_pickle(stream):
+    tracemalloc.start()
+    try:
+        kept = [batch.images for batch in Loader(stream.map(with_blob), 2, 1)]
+        snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/loader/worker*.py")])
+    finally:
+        tracemalloc.stop()
+    assert sum(trace.size for trace in snapshot.traces) < sum(images.nbytes for images in kept) + 10**6
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
+def test_a_copy_of_a_loader_has_its_own_workers(stream, duplicate):
+    loader = Loader(stream, 4, 1)
+    assert len(started_by(loader)) == 1
+    other = duplicate(loader)
+    assert len(started_by(other)) == 1 and keys(other) == keys(loader)
 
 
 def test_an_error_that_cannot_be_pickled_keeps_its_name_and_message(stream):
