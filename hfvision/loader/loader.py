@@ -1,8 +1,11 @@
 """`Loader`: the batches of a stream, epoch after epoch."""
 
+import atexit
 import multiprocessing
 import operator
+import threading
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -47,6 +50,16 @@ from hfvision.timing import Stats
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
+
+_open_passes: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_passes() -> None:
+    """End the main thread's passes. Python would do so only after it has emptied the modules that they need."""
+    for batches in list(_open_passes):
+        with suppress(ValueError):  # another thread is inside it
+            batches.close()
 
 
 class Loader(Generic[Sample]):
@@ -309,6 +322,12 @@ class Loader(Generic[Sample]):
     @overload
     def __iter__(self) -> "Iterator[TensorDict]": ...
     def __iter__(self) -> Iterator[Any]:
+        batches = self._next_pass()
+        if threading.current_thread() is threading.main_thread():
+            _open_passes.add(batches)
+        return batches
+
+    def _next_pass(self) -> Generator[Any, None, None]:
         # As a generator, this reads the epoch at the first batch. A resumed Lightning run sets it after iter().
         self._follow_changes()
         schedule = self._schedule()

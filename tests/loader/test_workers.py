@@ -25,6 +25,7 @@ from hfvision import transforms as T
 from hfvision.loader import workers
 from hfvision.utils import no_garbage_collection
 from tests.support.batches import keys
+from tests.support.processes import run_python
 
 
 @pytest.fixture
@@ -288,3 +289,21 @@ def test_busy_workers_end_when_the_training_process_is_killed(shard_dir, tmp_pat
         [sys.executable, tmp_path / "script.py", shard_dir, method], capture_output=True, timeout=200
     )
     assert (result.returncode, result.stdout) == (-signal.SIGKILL, b"[1] [2]\n")
+
+
+@pytest.mark.slow
+def test_a_script_that_ends_inside_a_pass_says_nothing(shard_dir, tmp_path):
+    code = """
+        import logging, sys, hfvision
+
+        def same(item):
+            return item
+
+        if __name__ == "__main__":
+            logging.getLogger("hfvision").setLevel("WARNING")
+            stream = hfvision.stream(sys.argv[1], "train").map(same)
+            passes = [iter(hfvision.Loader(stream, 2, 1, device=device)) for device in ("cpu", "meta")]
+            print([len(next(batches)) for batches in passes])
+    """
+    result = run_python(tmp_path, code, shard_dir)
+    assert (result.stdout, result.stderr) == ("[2, 2]\n", "")
