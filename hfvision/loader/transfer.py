@@ -63,7 +63,10 @@ class _SendingThread:
         if self._results.empty():
             self._is_awaited.set()
         if isinstance(result := self._results.get(), BaseException):
-            raise result
+            try:
+                raise result
+            finally:
+                del result  # or the error and this frame would keep each other, and the workers' buffers
         return result
 
     def close(self) -> None:

@@ -125,14 +125,15 @@ def test_an_error_that_pickle_would_change_keeps_its_class_message_and_notes(str
     assert getattr(there, "names", None) == getattr(here, "names", None)
 
 
-def test_a_caught_error_frees_the_buffers_without_the_garbage_collector(stream, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_caught_error_frees_the_buffers_without_the_garbage_collector(stream, monkeypatch, device):
     pools, start = [], workers.SlotPool.__init__
     monkeypatch.setattr(
         workers.SlotPool, "__init__", lambda pool, *given: pools.append(weakref.ref(pool)) or start(pool, *given)
     )
     with no_garbage_collection():
         with suppress(DataError):
-            keys(Loader(stream.map(fail_on_seven), 2, 1))
+            list(Loader(stream.map(fail_on_seven), 2, 1, device=device))
         assert [pool() for pool in pools] == [None]
 
 
