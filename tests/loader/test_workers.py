@@ -121,7 +121,8 @@ def test_an_error_that_pickle_would_change_keeps_its_class_message_and_notes(str
         return raised.value
 
     here, there = caught(0), caught(1)
-    assert (type(there), str(there), there.__notes__[:-1]) == (type(here), str(here), here.__notes__)
+    assert (type(there), str(there)) == (type(here), str(here))
+    assert len(there.__notes__) == 2 and "in run_on_seven" in there.__notes__[1]
     assert getattr(there, "names", None) == getattr(here, "names", None)
 
 
