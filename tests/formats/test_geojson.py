@@ -178,6 +178,15 @@ def test_a_slip_in_the_json_is_shown_by_its_line(tmp_path, depth):
         read(tmp_path)
 
 
+@pytest.mark.parametrize("depth", ["0.5", "NaN"])
+def test_a_number_too_long_to_read_names_its_file(tmp_path, depth):
+    scene(tmp_path / "data/a.tif")
+    properties = f'{{"depth": {depth}, "count": {"9" * 5000}}}'
+    save(tmp_path / "data/a.geojson", f'{{"type": "Feature", "properties": {properties}, "geometry": null}}')
+    with pytest.raises(DataError, match=r"a\.geojson.*out of range"):
+        read(tmp_path)
+
+
 def test_a_file_that_gdal_would_take_for_another_format_is_refused(tmp_path):
     scene(tmp_path / "data/a.tif")
     save(tmp_path / "data/a.gpkg", "<OGRVRTDataSource></OGRVRTDataSource>")

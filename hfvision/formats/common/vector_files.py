@@ -78,7 +78,7 @@ def _read_geojson(file: File) -> Layer:
     data = file.read(limits.ANY_FILE).removeprefix(codecs.BOM_UTF8)
     with explain_json_errors(file, data):
         if re.search(rb":\s*NaN", data):  # it is no JSON, but Python and QuPath write it
-            data = msgspec.json.encode(json.loads(data))
+            data = msgspec.json.encode(json.loads(data, parse_int=msgspec.Raw))  # the next line checks those
         found = msgspec.json.decode(data, type=_Feature | list[_Feature])  # QuPath also writes a bare list
     whole = _Feature("FeatureCollection", features=found) if isinstance(found, list) else found
     features = [whole] if whole.features is None else whole.features
