@@ -79,21 +79,17 @@ class SlotPool:
         self._count = in_flight + _MAX_HELD + 1  # the next job is sent before a batch is received
         self.slots = SharedSlots.create(self._count)
         self._pinned = PinnedSlots(self.slots, device) if device is not None and device.type == "cuda" else None
-        self._with_workers: set[int] = set()
         self._lent: dict[int, weakref.ref[np.ndarray]] = {}
         self._forked: list[tuple[_Fork, set[int]]] = []
         _pools.add(self)
 
-    def reserve(self) -> int:
-        """Reserve a slot for a worker: the lowest, so that as few as possible ever take memory."""
-        taken = self._with_workers | self._held()
-        slot = next(slot for slot in range(self._count) if slot not in taken)
-        self._with_workers.add(slot)
-        return slot
+    def free_slot(self, with_workers: set[int]) -> int:
+        """Find a slot for a worker: the lowest, so that as few as possible ever take memory."""
+        taken = with_workers | self._held()
+        return next(slot for slot in range(self._count) if slot not in taken)
 
     def receive(self, slot: int, nbytes: int) -> np.ndarray:
         """Return what a worker wrote: a copy if the user is collecting batches, so that slots never run out."""
-        self._with_workers.remove(slot)
         if self._pinned:
             self._pinned.pin(slot, nbytes)
         buffer = self.slots.buffer(slot, nbytes)
@@ -101,10 +97,6 @@ class SlotPool:
             return buffer.copy()
         self._lent[slot] = weakref.ref(buffer)  # every view, and every tensor made of one, holds this array
         return buffer
-
-    def recall(self) -> None:
-        """Take back the slots of an unfinished pass, once its workers have stopped writing."""
-        self._with_workers.clear()
 
     def keep_for(self, fork: _Fork) -> None:
         """Keep the slots that a child will see. The thread that sends batches to a device may be using the pool."""

@@ -88,13 +88,13 @@ class Workers:
         try:
             while self._unanswered:  # of a pass that was broken off
                 self._wait_for(self._unanswered.popleft()[0])
-            self._pool.recall()
             self._send(islice(turns, self._jobs_ahead))
             while self._unanswered:
-                worker, slot = self._unanswered.popleft()
+                worker, slot = self._unanswered[0]
                 if isinstance(answer := self._wait_for(worker), PackedError):
                     raise answer.unpack()
                 self._send(islice(turns, 1))
+                self._unanswered.popleft()  # only now, or the next job would get this batch's slot
                 yield self._receive(slot, *answer)
                 if os.getpid() != self._parent:  # it would take answers that the parent waits for
                     raise RuntimeError("A pass over a Loader cannot go on in a forked process. Begin a new pass there.")
@@ -137,7 +137,7 @@ class Workers:
 
     def _send(self, turns: Iterable[tuple[_Worker, BatchJob]]) -> None:
         for worker, job in turns:
-            slot = self._pool.reserve()
+            slot = self._pool.free_slot({taken for _, taken in self._unanswered})
             self._unanswered.append((worker, slot))
             with suppress(ConnectionError):  # the wait for the answer tells that the worker has ended
                 worker.connection.send_bytes(pickle.dumps((job, slot)))
