@@ -233,7 +233,8 @@ def test_a_killed_append_loses_nothing_and_leaves_no_worker(tmp_path):
         assert process.stdout.readline() == b"half\n"
         workers = psutil.Process(process.pid).children()
         process.kill()
-    assert before.items() <= contents(tmp_path).items() and len(names(tmp_path)) == 40
+    # Not `contents`, which would walk scratch folders that the workers may be removing.
+    assert {name: (tmp_path / name).read_bytes() for name in before} == before and len(names(tmp_path)) == 40
     write([animals("c")[0].replace(key="last")], tmp_path, mode="append")
     assert names(tmp_path) == [*"ab" * 20, "c"] and len(contents(tmp_path)) == 6
 
